@@ -1,0 +1,128 @@
+#pragma once
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+#include <dictcomm/config.hpp>
+#include <dictcomm/export.hpp>
+#include <dictcomm/future.hpp>
+#include <dictcomm/object.hpp>
+#include <dictcomm/options.hpp>
+#include <dictcomm/results.hpp>
+#include <dictcomm/value.hpp>
+
+namespace dictcomm {
+
+/// One rank's end of a group of processes.
+///
+/// Every rank makes the same calls in the same order, from one thread at a time. A call blocks until its result is
+/// complete or its deadline has passed, and needs its inputs only until then. It throws Error: a recoverable one on
+/// all ranks alike, after which the next call works, or a fatal one, which every later call throws again.
+class DICTCOMM_API Communicator {
+ public:
+  /// Finds the launcher and meets the other ranks; with no launcher, a world of one. Throws `bootstrap`.
+  static Communicator connect(const Config& config = {});
+  Communicator(Communicator&& other) noexcept;
+  Communicator& operator=(Communicator&& other) noexcept;
+  /// Finishes the async calls, unless an exception is under way. Ranks that go on to make another call get an error at
+  /// once. In a forked child this does nothing.
+  ~Communicator();
+
+  int rank() const;
+  int size() const;
+  /// This rank's place among those on its host.
+  int local_rank() const;
+
+  /// Reduces values by key, over the union of all ranks' keys. Every rank gets the same bits.
+  [[nodiscard]] Reduced all_reduce(const Dict& dict, const ReduceOptions& options = {},
+                                   CallSite site = CallSite::here());
+  /// The same for one number.
+  template <detail::Number T>
+  [[nodiscard]] Value all_reduce(T number, const ReduceOptions& options = {}, CallSite site = CallSite::here()) {
+    // A u64 that no Value can hold goes as a tensor, so that all ranks hear of an overflow.
+    if constexpr (std::integral<T>) {
+      if (!std::in_range<std::int64_t>(number)) return reduce_one(Tensor::from({number}, {}), options, site);
+    }
+    return reduce_one(number, options, site);
+  }
+  /// Writes the result into `dict`, whose tensors keep their storage and dtype. Nothing is written before the ranks
+  /// agree: only `overflow` and fatal errors can leave it half written.
+  Contributions all_reduce_in_place(Dict& dict, const ReduceOptions& options = {}, CallSite site = CallSite::here());
+
+  /// Every rank's dict, exactly as it was given, in rank order.
+  [[nodiscard]] std::vector<Dict> all_gather(const Dict& dict, const GatherOptions& options = {},
+                                             CallSite site = CallSite::here());
+  /// The same for any default-constructible Cereal type. Ranks that pass different types get `schema_mismatch`.
+  template <class T>
+  [[nodiscard]] std::vector<T> all_gather_object(const T& object, const CallOptions& options = {},
+                                                 CallSite site = CallSite::here()) {
+    std::vector<T> objects;
+    const auto save = [&](detail::ByteWriter& writer) { detail::save_bytes(object, writer); };
+    const auto load = [&](detail::ByteView bytes) {
+      T loaded{};
+      detail::load_bytes(loaded, bytes);
+      objects.push_back(std::move(loaded));
+    };
+    gather_objects(typeid(T), save, load, options, site);
+    return objects;
+  }
+  /// Every rank's dict on `root`, and none on the others.
+  [[nodiscard]] std::vector<Dict> gather(const Dict& dict, int root, const GatherOptions& options = {},
+                                         CallSite site = CallSite::here());
+  /// A copy of the root's dict on every rank. The others' `dict` is not read.
+  [[nodiscard]] Dict broadcast(const Dict& dict, int root, const GatherOptions& options = {},
+                               CallSite site = CallSite::here());
+  /// Makes `dict` equal to the root's. Its tensors keep their storage, so it needs the root's keys, dtypes and shapes;
+  /// other values are replaced. Nothing is written unless it fits on all ranks. It holds a second copy meanwhile.
+  void broadcast_in_place(Dict& dict, int root, const GatherOptions& options = {}, CallSite site = CallSite::here());
+  /// Tells every rank which keys and types the ranks hold, and moves no values.
+  Schema agree(const Dict& dict, const CallOptions& options = {}, CallSite site = CallSite::here());
+  /// Returns once every rank has called it.
+  void barrier(const CallOptions& options = {}, CallSite site = CallSite::here());
+
+  // These return at once, and run on a thread that the first of them starts. All calls, blocking ones too, run in the
+  // order submitted, and an async call meets the blocking one on another rank. Errors come from Future::get().
+  // Tensors must stay alive and unchanged until the future is ready; in place, so must `dict`.
+  [[nodiscard]] Future<Reduced> all_reduce_async(Dict dict, const ReduceOptions& options = {},
+                                                 CallSite site = CallSite::here());
+  [[nodiscard]] Future<Contributions> all_reduce_in_place_async(Dict& dict, const ReduceOptions& options = {},
+                                                                CallSite site = CallSite::here());
+  [[nodiscard]] Future<std::vector<Dict>> all_gather_async(Dict dict, const GatherOptions& options = {},
+                                                           CallSite site = CallSite::here());
+
+  /// A communicator of the ranks that give the same color, in their order here, with this one's settings. It may
+  /// outlive this one, and its errors count ranks in its own way. It costs about as much as connect().
+  Communicator split(int color, const CallOptions& options = {}, CallSite site = CallSite::here());
+  /// For a rank that has run out of data. It follows the others' calls with an empty dict, no weight and no part in
+  /// `Missing`, and returns once all ranks have joined. The timeout is for each call followed. A call that needs
+  /// something from it is `call_mismatch`. It throws the errors of those calls, and after a recoverable one may be
+  /// called again.
+  void join(const CallOptions& options = {}, CallSite site = CallSite::here());
+
+  /// Ends this communicator at once. Every other rank throws `peer_aborted` with this reason, from the first call that
+  /// this rank has not made, and so does any later call here. Not a collective.
+  void abort(std::string_view reason);
+
+  /// Waits for the async calls. Not a collective.
+  Stats stats() const;
+
+ private:
+  struct State;
+  explicit Communicator(std::unique_ptr<State> state);
+  State& state() const;
+  State& own_state() const;   // not in a forked child
+  State& idle_state() const;  // and with no async call left
+  template <class T, class Job>
+  Future<T> submit(Job job);
+  Value reduce_one(Value number, const ReduceOptions& options, CallSite site);
+  void gather_objects(const std::type_info& type, const std::function<void(detail::ByteWriter&)>& save,
+                      const std::function<void(detail::ByteView)>& load, const CallOptions& options, CallSite site);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace dictcomm

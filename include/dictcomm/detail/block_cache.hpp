@@ -1,0 +1,74 @@
+#pragma once
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <functional>
+#include <list>
+#include <map>
+#include <mutex>
+#include <span>
+#include <utility>
+
+#include <dictcomm/detail/byte_stream.hpp>
+
+namespace dictcomm::detail {
+
+/// Idle blocks of memory, by size. Past the cap, those idle longest are freed. Any thread may use it.
+class BlockCache {
+ public:
+  using Block = std::span<std::byte>;
+
+  BlockCache(std::size_t cap, std::function<void(Block)> free) : cap_(cap), free_(std::move(free)) {}
+
+  /// Eight sizes to each doubling, so that a request can use a block that another has left.
+  static std::size_t size_class(std::size_t size) {
+    return round_up(std::max<std::size_t>(size, 1), std::max<std::size_t>(std::bit_floor(size) / 8, 512));
+  }
+
+  /// The most recent block of exactly this size, which may still be in a processor's cache; or null.
+  std::byte* take(std::size_t size) {
+    const std::lock_guard lock(mutex_);
+    const auto [first, after] = by_size_.equal_range(size);
+    return first != after ? remove(std::prev(after)).data() : nullptr;
+  }
+
+  void give(Block block) {
+    if (block.size() > cap_) return free_(block);
+    const std::lock_guard lock(mutex_);
+    by_size_.emplace(block.size(), by_age_.insert(by_age_.end(), block));
+    bytes_ += block.size();
+    shrink(cap_);
+  }
+
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    shrink(0);
+  }
+
+  /// To be held across a fork.
+  std::mutex& mutex() { return mutex_; }
+
+ private:
+  using BySize = std::multimap<std::size_t, std::list<Block>::iterator>;
+
+  Block remove(BySize::iterator entry) {
+    const Block block = *entry->second;
+    bytes_ -= block.size();
+    by_age_.erase(entry->second);
+    by_size_.erase(entry);
+    return block;
+  }
+
+  void shrink(std::size_t bytes) {
+    while (bytes_ > bytes) free_(remove(by_size_.lower_bound(by_age_.front().size())));
+  }
+
+  const std::size_t cap_;
+  const std::function<void(Block)> free_;
+  std::mutex mutex_;
+  std::list<Block> by_age_;
+  BySize by_size_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace dictcomm::detail

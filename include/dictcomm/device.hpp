@@ -1,0 +1,34 @@
+#pragma once
+#include <string>
+
+#include <dictcomm/error.hpp>
+
+struct CUstream_st;  // what cudaStream_t points to
+
+namespace dictcomm {
+
+/// Where a tensor's memory lies.
+class Device {
+ public:
+  Device() = default;  ///< the host
+  static Device cuda(int index) {
+    if (index < 0) throw Error(Errc::invalid_argument, "there is no CUDA device " + std::to_string(index));
+    Device device;
+    device.index_ = index;
+    return device;
+  }
+  bool is_host() const { return index_ < 0; }
+  int index() const { return index_; }  ///< -1 for the host
+  friend bool operator==(Device, Device) = default;
+
+ private:
+  int index_ = -1;
+};
+
+/// A cudaStream_t; by default the default stream.
+struct Stream {
+  constexpr Stream(CUstream_st* stream = nullptr) : handle(stream) {}
+  CUstream_st* handle;
+};
+
+}  // namespace dictcomm

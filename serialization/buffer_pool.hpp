@@ -1,0 +1,15 @@
+#pragma once
+#include <cstddef>
+#include <memory>
+
+namespace dictcomm::detail {
+
+inline constexpr std::size_t kAlignment = 64;
+
+using Buffer = std::shared_ptr<std::byte>;
+
+/// Host memory, aligned to kAlignment and not cleared. Touching fresh pages costs several times a copy, so large
+/// buffers return to a capped pool when their last owner lets go. Any thread may call this. Throws std::bad_alloc.
+Buffer allocate_buffer(std::size_t size);
+
+}  // namespace dictcomm::detail

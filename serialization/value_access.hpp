@@ -1,0 +1,46 @@
+#pragma once
+// What the library needs of a Value beyond its public face.
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include <dictcomm/detail/byte_stream.hpp>
+#include <dictcomm/value.hpp>
+
+namespace dictcomm::detail {
+
+/// An object's tag is this, then its type's name in the Itanium ABI, on which g++ and clang agree.
+inline constexpr std::string_view kObjectTag = "cereal:";
+
+struct ValueAccess {
+  /// Of a boolean, an integer or a real.
+  static const std::int64_t& bits(const Value& value) { return value.bits_; }
+
+  /// Of a string or bytes.
+  static ByteView bytes(const Value& value) { return value.bytes_; }
+  static bool is_object(const Value& value) { return value.is_object(); }
+};
+
+/// What lies beneath all tags.
+inline const Value& bare(const Value& value) {
+  const Value* inner = &value;
+  while (inner->kind() == Value::Kind::tagged) inner = &inner->untagged();
+  return *inner;
+}
+
+/// Whether `test(tensor)` holds for some tensor in a Value or a Dict. It stops at the first.
+template <class Container, class Test>
+bool any_tensor(const Container& container, const Test& test) {
+  if constexpr (std::same_as<Container, Dict>) {
+    return std::ranges::any_of(container, [&](const Dict::Entry& entry) { return any_tensor(entry.value, test); });
+  } else {
+    const Value& value = bare(container);
+    if (value.kind() == Value::Kind::tensor) return test(value.as<Tensor>());
+    if (value.kind() == Value::Kind::dict) return any_tensor(value.as<Dict>(), test);
+    return value.kind() == Value::Kind::list &&
+           std::ranges::any_of(value.as<List>(), [&](const Value& item) { return any_tensor(item, test); });
+  }
+}
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,42 @@
+#pragma once
+#include <sys/socket.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dictcomm::detail {
+
+/// Something to bind or connect to.
+struct SocketAddress {
+  sockaddr_storage storage{};
+  socklen_t length = sizeof(sockaddr_storage);
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+  int family() const { return storage.ss_family; }
+  /// "10.0.0.1:29500", "[::1]:29500" or "@name".
+  std::string text() const;
+};
+
+/// A meeting point as the user wrote it: a host and a TCP port, or a name in Linux's abstract socket namespace.
+struct MeetingPoint {
+  static constexpr std::size_t kLongestLocalName = 107;
+
+  std::string name;
+  std::uint16_t port = 0;  // 0 for a local socket
+
+  bool is_local() const { return port == 0; }
+  std::string text() const;
+};
+
+/// "host:port", "[IPv6 address]:port" or "@name".
+std::optional<MeetingPoint> parse_meeting_point(std::string_view text);
+
+/// At least one address, without repeats. Blocks for as long as the system's resolver does. Throws `bootstrap`.
+std::vector<SocketAddress> resolve(const MeetingPoint& point);
+
+}  // namespace dictcomm::detail

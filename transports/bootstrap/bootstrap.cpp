@@ -1,0 +1,79 @@
+#include "transports/bootstrap/bootstrap.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <system_error>
+
+#include <dictcomm/error.hpp>
+
+#include "transports/bootstrap/invitation.hpp"
+#include "transports/bootstrap/launchers.hpp"
+#include "transports/bootstrap/rendezvous.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+using AllGatherBytes = decltype(Config::all_gather_bytes);
+
+std::vector<Bytes> gather_alone(std::span<const std::byte> mine) { return {Bytes(mine.begin(), mine.end())}; }
+
+// It cannot interrupt the function, so the deadline is that function's to keep.
+class FunctionBootstrap final : public Bootstrap {
+ public:
+  FunctionBootstrap(int rank, int size, AllGatherBytes gather) : rank_(rank), size_(size), gather_(std::move(gather)) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  std::vector<Bytes> all_gather(std::span<const std::byte> mine) override {
+    std::vector<Bytes> parts;
+    try {
+      parts = gather_(mine);
+    } catch (const std::exception& error) {
+      fail(fmt::format("threw: {}", error.what()));
+    }
+    if (parts.size() != static_cast<std::size_t>(size_)) {
+      fail(fmt::format("returned {} parts in a world of {}; it must return one for each rank", parts.size(), size_));
+    }
+    const Bytes& own = parts[static_cast<std::size_t>(rank_)];
+    if (!std::equal(own.begin(), own.end(), mine.begin(), mine.end())) {
+      fail("did not return this rank's bytes at its position; the parts must be unpadded and in rank order");
+    }
+    return parts;
+  }
+
+ private:
+  [[noreturn]] void fail(const std::string& what_it_did) const {
+    throw Error(Errc::bootstrap, fmt::format("Config::all_gather_bytes on rank {} {}", rank_, what_it_did), {rank_});
+  }
+
+  int rank_;
+  int size_;
+  AllGatherBytes gather_;
+};
+
+}  // namespace
+
+std::unique_ptr<Bootstrap> meet_peers(const Config& config, const Settings& settings,
+                                      const std::function<void(std::string_view)>& warn) {
+  const auto start = std::chrono::steady_clock::now();
+  const auto deadline = start + settings.connect_timeout;
+  Placement placement = find_placement(config);
+  if (placement.through_pmix) place_through_pmix(placement, deadline);
+  if (!placement.point) {
+    return std::make_unique<FunctionBootstrap>(placement.rank, placement.size,
+                                               config.all_gather_bytes ? config.all_gather_bytes : gather_alone);
+  }
+  const rendezvous::Meeting meeting{
+      placement.rank, placement.size, *placement.point, placement.token, deadline, start + settings.warn_after, warn};
+  try {
+    return meeting.rank == 0 ? rendezvous::host(meeting) : rendezvous::attend(meeting);
+  } catch (const std::system_error& error) {
+    throw Error(Errc::bootstrap,
+                fmt::format("rank {} cannot meet at {}: {}", meeting.rank, meeting.point.text(), error.what()),
+                {meeting.rank});
+  }
+}
+
+}  // namespace dictcomm::detail

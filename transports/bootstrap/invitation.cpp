@@ -1,0 +1,140 @@
+#include "transports/bootstrap/invitation.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <future>
+#include <map>
+#include <random>
+#include <sstream>
+#include <system_error>
+#include <thread>
+
+#include <dictcomm/error.hpp>
+
+#include "transports/bootstrap/interruption.hpp"
+#include "transports/bootstrap/pmix.hpp"
+#include "transports/bootstrap/socket.hpp"
+#include "transports/control/process.hpp"
+#include "transports/host.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+constexpr milliseconds kFirstDial{100};
+constexpr milliseconds kLongestDial{3000};
+constexpr milliseconds kLongestPause{100};
+
+// Bound but never listening: the rendezvous can bind it again for each meeting, and the kernel gives it to nobody else.
+std::uint16_t reserve_port() {
+  static FileDescriptor reservation;
+  SocketAddress address = resolve({any_host_address(), 1}).front();
+  in_port_t& port = reinterpret_cast<sockaddr_in*>(address.get())->sin_port;  // at the same place in both families
+  port = 0;
+  reservation.reset(socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  if (!reservation || bind(reservation.get(), address.get(), address.length) != 0 ||
+      setsockopt(reservation.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      getsockname(reservation.get(), address.get(), &address.length) != 0) {
+    throw std::system_error(errno, std::generic_category(), "reserving a port");
+  }
+  return ntohs(port);
+}
+
+// "TOKEN PORT ADDRESS..."
+/// This host's addresses, without brackets or a port.
+std::vector<std::string> own_hosts() {
+  std::vector<std::string> hosts;
+  for (const SocketAddress& address : host_addresses()) {
+    std::string& host = hosts.emplace_back(address.text());
+    host.resize(host.rfind(':'));
+    std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
+  }
+  return hosts;
+}
+
+std::string write_invitation() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x} {} {}", random(), random(), random(), random(), reserve_port(),
+                     fmt::join(own_hosts(), " "));
+}
+
+// PMIx can block anywhere, so it gets a thread. One that overruns is left waiting, and the next connect waits for it.
+const std::string& await_invitation(int rank, Clock::time_point deadline) {
+  std::thread thread;
+  static const std::shared_future<std::string> invitation = [rank, &thread] {
+    std::packaged_task<std::string()> task(
+        [rank] { return pmix::broadcast(rank, rank == 0 ? write_invitation() : ""); });
+    std::shared_future<std::string> result = task.get_future();
+    const SignalsBlocked blocked;
+    thread = std::thread(std::move(task));
+    return result;
+  }();
+  try {
+    while (invitation.wait_until(Interruption::check(deadline)) != std::future_status::ready) {
+      if (Clock::now() < deadline) continue;
+      throw std::runtime_error(
+          "not every rank called connect() within the connect timeout, and PMIx does not say which");
+    }
+  } catch (...) {
+    if (thread.joinable()) thread.detach();
+    throw;
+  }
+  if (thread.joinable()) thread.join();
+  return invitation.get();
+}
+
+// The first of rank 0's addresses that takes a connection. The rendezvous ignores one that closes without a word.
+MeetingPoint find_route(std::vector<std::string> hosts, std::uint16_t port, Clock::time_point deadline) {
+  // An address that two hosts both have, such as that of a container bridge, leads back here.
+  const std::vector<std::string> own = own_hosts();
+  const auto is_own = [&own](const std::string& host) { return std::find(own.begin(), own.end(), host) != own.end(); };
+  if (!std::all_of(hosts.begin(), hosts.end(), is_own)) std::erase_if(hosts, is_own);
+
+  std::map<std::string, std::string> outcomes;
+  milliseconds pause{1};
+  for (milliseconds dial = kFirstDial;; dial = std::min(2 * dial, kLongestDial)) {
+    for (const std::string& host : hosts) {
+      MeetingPoint point{host, port};
+      try {
+        Socket::connect(resolve(point).front(), std::min(Clock::now() + dial, deadline));
+        return point;
+      } catch (const std::system_error& error) {
+        outcomes[point.text()] = error.code().message();
+      }
+    }
+    pause = std::min(2 * pause, kLongestPause);
+    poll_until({}, std::min(Clock::now() + pause, deadline));
+    if (Clock::now() >= deadline) break;
+  }
+  std::string text = "rank 0 could not be reached within the connect timeout";
+  for (const auto& [where, outcome] : outcomes) text += fmt::format("; tried {} ({})", where, outcome);
+  throw Error(Errc::bootstrap, text, {0});
+}
+
+}  // namespace
+
+void place_through_pmix(Placement& placement, Clock::time_point deadline) {
+  try {
+    std::istringstream words(await_invitation(placement.rank, deadline));
+    std::string token;
+    std::uint16_t port = 0;
+    if (!(words >> token >> port) || port == 0) throw std::runtime_error("rank 0's invitation cannot be understood");
+    std::vector<std::string> hosts;
+    for (std::string host; words >> host;) hosts.push_back(host);
+    if (placement.token.empty()) placement.token = token;
+    placement.point = placement.rank == 0 ? MeetingPoint{any_host_address(), port} : find_route(hosts, port, deadline);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    throw Error(Errc::bootstrap, fmt::format("rank {} cannot meet the others through PMIx: {}; to do without PMIx, {}",
+                                             placement.rank, error.what(), kSetRendezvous));
+  }
+}
+
+}  // namespace dictcomm::detail

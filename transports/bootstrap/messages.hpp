@@ -1,0 +1,54 @@
+// What ranks say at the rendezvous, as pure functions over bytes.
+//
+// A message is "DCRV", a 16-bit version, a 16-bit kind and the 64-bit length of the body that follows, all
+// little-endian. The first six bytes mean the same in every version, so that any two can tell that they differ.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <dictcomm/bytes.hpp>
+
+namespace dictcomm::detail::rendezvous {
+
+constexpr std::uint16_t kVersion = 1;
+constexpr std::size_t kLongestToken = 1024;
+constexpr std::size_t kLongestHello = kLongestToken + 64;
+
+/// A rank's first words to rank 0.
+struct Hello {
+  int rank = 0;
+  int size = 0;
+  std::uint64_t patience_ms = 0;  // until the sender's deadline
+  std::string token{};
+};
+/// Rank 0 has taken the sender of a Hello into the job.
+struct Admitted {};
+/// One part on the way to rank 0, and every rank's on the way back.
+struct Parts {
+  std::vector<Bytes> parts{};
+};
+/// Rank 0's last words: why it refuses the receiver, or why the job cannot start.
+struct Failure {
+  std::vector<int> ranks{};
+  std::string text{};
+};
+/// The position in this list is the kind on the wire.
+using Message = std::variant<Hello, Admitted, Parts, Failure>;
+
+struct Parsed {
+  Message message;
+  std::size_t length;  // of the bytes that it took up
+};
+
+Bytes encode_message(const Message& message);
+
+/// The message at the front of `bytes`, or nothing if more must arrive first. Allocates only in proportion to the
+/// bytes given. Throws `bootstrap` for another protocol or version, a malformed body, or one above `longest_body`.
+std::optional<Parsed> parse_message(std::span<const std::byte> bytes, std::uint64_t longest_body);
+
+}  // namespace dictcomm::detail::rendezvous

@@ -1,0 +1,64 @@
+// The rendezvous is a star: rank 0 is the hub, and each other rank a spoke with one connection to it.
+//
+//   spoke: Hello        hub: Admitted, or Failure to that spoke alone
+//                       hub: stops listening once all are in, then sends empty Parts to each
+//   spoke: its Parts    hub: everybody's Parts                                  (once for each all_gather)
+//
+// No rank leaves a meeting before the hub has stopped listening, so a rank's next meeting at the same point can
+// only reach the hub's next listener. Where the job cannot start, the hub sends all spokes the same Failure.
+#pragma once
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "transports/bootstrap/address.hpp"
+#include "transports/bootstrap/bootstrap.hpp"
+#include "transports/bootstrap/messages.hpp"
+#include "transports/bootstrap/socket.hpp"
+
+namespace dictcomm::detail::rendezvous {
+
+struct Meeting {
+  int rank;
+  int size;
+  MeetingPoint point;
+  std::string token;
+  std::chrono::steady_clock::time_point deadline;
+  /// From then on, `warn` is told once who is being waited for.
+  std::chrono::steady_clock::time_point warn_at = std::chrono::steady_clock::time_point::max();
+  std::function<void(std::string_view)> warn{};
+};
+
+/// Warns with `text()` if the time for that has come.
+template <class Text>
+void warn_if_due(Meeting& meeting, Text text) {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < meeting.warn_at || now >= meeting.deadline) return;
+  meeting.warn_at = std::chrono::steady_clock::time_point::max();
+  const auto left = std::chrono::ceil<std::chrono::seconds>(meeting.deadline - now);
+  if (meeting.warn) meeting.warn("connect: " + text() + ". It times out in " + std::to_string(left.count()) + " s");
+}
+
+/// Rank 0's side and the others' side. Both return once every rank has arrived, and throw `bootstrap`.
+std::unique_ptr<Bootstrap> host(const Meeting& meeting);
+std::unique_ptr<Bootstrap> attend(const Meeting& meeting);
+
+/// A connection, and the bytes that have arrived on it but are not yet a whole message.
+struct Link {
+  static constexpr std::uint64_t kLongestBody = std::uint64_t{1} << 32;
+
+  /// Takes the next whole message, without touching the socket. Throws as parse_message does.
+  std::optional<Message> take(std::uint64_t longest_body = kLongestBody) {
+    std::optional<Parsed> parsed = parse_message(inbox, longest_body);
+    if (!parsed) return std::nullopt;
+    inbox.erase(inbox.begin(), inbox.begin() + static_cast<std::ptrdiff_t>(parsed->length));
+    return std::move(parsed->message);
+  }
+
+  Socket socket{};
+  Bytes inbox{};
+};
+
+}  // namespace dictcomm::detail::rendezvous

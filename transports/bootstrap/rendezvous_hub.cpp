@@ -1,0 +1,265 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <deque>
+#include <set>
+#include <system_error>
+
+#include <dictcomm/error.hpp>
+
+#include "transports/bootstrap/rendezvous.hpp"
+#include "transports/host.hpp"
+#include "transports/rank_list.hpp"
+
+namespace dictcomm::detail::rendezvous {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Connections that have not said hello. The oldest makes way for a new one; if it was a rank, it tries again.
+constexpr std::size_t kMostStrangers = 64;
+constexpr std::size_t kMostRefusalsShown = 4;
+
+// Takes the same time wherever the tokens differ.
+bool same_token(std::string_view a, std::string_view b) {
+  int difference = a.size() != b.size() ? 1 : 0;
+  for (std::size_t i = 0; i < std::min(a.size(), b.size()); ++i) difference |= a[i] ^ b[i];
+  return difference == 0;
+}
+
+// Other hosts may resolve a name differently: to the same interface's address in the other family, or, where Debian
+// maps a host's own name to 127.0.1.1, to any of its addresses. That opens loopback's port, so it takes a token.
+std::vector<SocketAddress> other_meanings(const Meeting& meeting, const std::vector<SocketAddress>& resolved) {
+  const auto is_resolved = [&](const std::string& text) {
+    return std::ranges::any_of(resolved, [&](const SocketAddress& each) { return each.text() == text; });
+  };
+  if (meeting.point.is_local() || is_resolved(meeting.point.text())) return {};  // an address means only itself
+  const bool anywhere = !meeting.token.empty() && is_resolved(fmt::format("127.0.1.1:{}", meeting.point.port));
+  std::vector<InterfaceAddress> own = outside_addresses();
+  std::set<std::string> named;
+  for (auto& [interface, address] : own) {
+    reinterpret_cast<sockaddr_in*>(address.get())->sin_port = htons(meeting.point.port);  // IPv6 has it there too
+    if (is_resolved(address.text())) named.insert(interface);
+  }
+  std::vector<SocketAddress> others;
+  for (const auto& [interface, address] : own) {
+    if ((anywhere || named.contains(interface)) && !is_resolved(address.text())) others.push_back(address);
+  }
+  return others;
+}
+
+class Hub final : public Bootstrap {
+ public:
+  explicit Hub(const Meeting& meeting) : meeting_(meeting), spokes_(static_cast<std::size_t>(meeting.size)) {
+    listen();
+    while (admitted_ < size() - 1) {
+      if (Clock::now() >= meeting_.deadline)
+        fail(absentees(), "never arrived" + circumstances(" within the connect timeout"));
+      warn_if_due(meeting_, [this] { return "still waiting for " + rank_list(absentees()) + circumstances(""); });
+      serve();
+    }
+    listeners_.clear();
+    strangers_.clear();
+    meeting_.warn_at = Clock::time_point::max();
+    send_to_all(Parts{});
+  }
+
+  int rank() const override { return 0; }
+  int size() const override { return meeting_.size; }
+  std::optional<SocketAddress> local_address() const override {
+    return spokes_.back().socket ? std::optional(spokes_.back().socket.local_address()) : std::nullopt;
+  }
+
+  std::vector<Bytes> all_gather(std::span<const std::byte> mine) override {
+    if (Clock::now() >= meeting_.deadline) fail({0}, "was still starting up at the connect timeout");
+    Message all = Parts{std::vector<Bytes>(spokes_.size())};
+    std::vector<Bytes>& parts = std::get<Parts>(all).parts;
+    parts[0].assign(mine.begin(), mine.end());
+    std::vector<int> awaited;
+    for (int rank = 1; rank < size(); ++rank) awaited.push_back(rank);
+    while (!awaited.empty()) {
+      if (Clock::now() >= meeting_.deadline) fail(awaited, "arrived, but then fell silent until the connect timeout");
+      serve();
+      std::erase_if(awaited, [&](int rank) { return take_part(rank, parts[static_cast<std::size_t>(rank)]); });
+    }
+    send_to_all(all);
+    return std::move(parts);
+  }
+
+ private:
+  Link& spoke(int rank) { return spokes_[static_cast<std::size_t>(rank)]; }
+
+  // Only on the addresses that the meeting point can mean: a job that meets on loopback is not open to other hosts.
+  void listen() {
+    std::vector<std::string> failures;
+    bool taken = false;
+    std::vector<SocketAddress> addresses = resolve(meeting_.point);
+    for (const SocketAddress& other : other_meanings(meeting_, addresses)) addresses.push_back(other);
+    for (const SocketAddress& address : addresses) {
+      try {
+        listeners_.push_back(Socket::listen(address));
+      } catch (const std::system_error& error) {
+        failures.push_back(fmt::format("{} ({})", address.text(), error.code().message()));
+        taken = taken || error.code() == std::errc::address_in_use;
+      }
+    }
+    // One taken address is enough to stop: some ranks would reach whatever listens there.
+    if (!taken && !listeners_.empty()) return;
+    throw Error(Errc::bootstrap,
+                fmt::format("rank 0 cannot listen on {}; set DICTCOMM_RENDEZVOUS to {}", fmt::join(failures, " or "),
+                            taken ? "a port or name that nothing else uses, and start only one rank 0"
+                                  : "an address of rank 0's host"),
+                {0});
+  }
+
+  // Sleeps until something happens on a socket, or until the deadline, and deals with it.
+  void serve() {
+    std::vector<pollfd> entries;
+    entries.reserve(spokes_.size() + strangers_.size() + listeners_.size());
+    for (const Link& link : spokes_) {
+      if (link.socket) entries.push_back(link.socket.readable());
+    }
+    for (const Link& link : strangers_) entries.push_back(link.socket.readable());
+    for (const Socket& listener : listeners_) entries.push_back(listener.readable());
+    if (!poll_until(entries, std::min(meeting_.deadline, meeting_.warn_at))) return;
+
+    auto entry = entries.begin();
+    for (int rank = 1; rank < size(); ++rank) {
+      Link& link = spoke(rank);
+      if (link.socket && (entry++)->revents != 0 && !link.socket.receive(link.inbox)) {
+        fail({rank}, "left during start-up");
+      }
+    }
+    for (Link& link : strangers_) {
+      if ((entry++)->revents != 0) hear(link);
+    }
+    std::erase_if(strangers_, [](const Link& link) { return !link.socket; });
+    for (const Socket& listener : listeners_) {
+      if ((entry++)->revents != 0) accept(listener);
+    }
+  }
+
+  void accept(const Socket& listener) {
+    try {
+      Link link{listener.accept()};
+      if (!link.socket) return;
+      if (link.socket.peer_is_another_user()) return refuse(link, "it belongs to another user");
+      strangers_.push_back(std::move(link));
+      if (strangers_.size() > kMostStrangers) strangers_.pop_front();
+    } catch (const std::system_error& error) {
+      if (strangers_.empty()) fail({0}, fmt::format("cannot accept a connection: {}", error.code().message()));
+      strangers_.pop_front();  // frees a descriptor for the next try
+    }
+  }
+
+  // Leaves `link` empty unless its Hello is still incomplete.
+  void hear(Link& link) {
+    if (!link.socket.receive(link.inbox)) {
+      link = {};
+      return;
+    }
+    std::optional<Message> message;
+    try {
+      message = link.take(kLongestHello);
+    } catch (const Error& error) {
+      return refuse(link, error.what());
+    }
+    if (!message) return;
+    const Hello* hello = std::get_if<Hello>(&*message);
+    if (hello == nullptr) return refuse(link, "it did not begin with a greeting");
+    if (const std::string reason = objection(*hello); !reason.empty()) return refuse(link, reason);
+
+    // The first rank to run out of time ends the meeting. Ending it from here lets all learn who was missing.
+    const auto now = Clock::now();
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(meeting_.deadline - now).count();
+    if (std::cmp_less(hello->patience_ms, left))
+      meeting_.deadline = now + std::chrono::milliseconds(hello->patience_ms);
+    link.socket.send(encode_message(Admitted{}), now);  // if the rank has gone, the next poll says so
+    spoke(hello->rank) = std::move(link);
+    ++admitted_;
+  }
+
+  std::string objection(const Hello& hello) {
+    if (!same_token(hello.token, meeting_.token)) {
+      return "its token is not rank 0's, so it belongs to another job or DICTCOMM_TOKEN differs";
+    }
+    if (hello.size != size()) return fmt::format("its world size is {} but rank 0's is {}", hello.size, size());
+    if (hello.rank >= size()) return fmt::format("there is no rank {} in a world of {}", hello.rank, size());
+    if (hello.rank == 0 || spoke(hello.rank).socket) {
+      return fmt::format("another process has already joined as rank {}", hello.rank);
+    }
+    return {};
+  }
+
+  void refuse(Link& link, const std::string& reason) {
+    link.socket.send(encode_message(Failure{.text = reason}), Clock::now());
+    link = {};
+    if (refusals_.size() < kMostRefusalsShown) refusals_.insert(reason);
+  }
+
+  bool take_part(int rank, Bytes& part) {
+    std::optional<Message> message;
+    try {
+      message = spoke(rank).take();
+    } catch (const Error& error) {
+      fail({rank}, fmt::format("cannot be understood: {}", error.what()));
+    }
+    if (!message) return false;
+    Parts* sent = std::get_if<Parts>(&*message);
+    if (sent == nullptr || sent->parts.size() != 1) fail({rank}, "sent a message out of turn");
+    part = std::move(sent->parts[0]);
+    return true;
+  }
+
+  void send_to_all(const Message& message) {
+    const Bytes bytes = encode_message(message);
+    for (int rank = 1; rank < size(); ++rank) {
+      if (spoke(rank).socket.send(bytes, meeting_.deadline)) continue;
+      spoke(rank) = {};  // nothing can follow half a message
+      fail({rank}, Clock::now() < meeting_.deadline ? "left during start-up" : "stopped reading during start-up");
+    }
+  }
+
+  std::vector<int> absentees() {
+    std::vector<int> absent;
+    for (int rank = 1; rank < size(); ++rank) {
+      if (!spoke(rank).socket) absent.push_back(rank);
+    }
+    return absent;
+  }
+
+  std::string circumstances(std::string_view when) const {
+    std::vector<std::string> addresses;
+    addresses.reserve(listeners_.size());
+    for (const Socket& listener : listeners_) addresses.push_back(listener.local_address().text());
+    std::string text = fmt::format(" at {}{}", fmt::join(addresses, " or "), when);
+    for (const std::string& reason : refusals_) text += "; rank 0 refused a connection because " + reason;
+    return text;
+  }
+
+  [[noreturn]] void fail(const std::vector<int>& ranks, const std::string& what_they_did) {
+    const std::string text = rank_list(ranks) + " " + what_they_did;
+    const Bytes bytes = encode_message(Failure{ranks, text});
+    listeners_.clear();  // first, or a rank that tries again at once would find this meeting
+    for (Link& link : spokes_) {
+      if (link.socket) link.socket.send(bytes, Clock::now());
+      link = {};
+    }
+    throw Error(Errc::bootstrap, text, ranks);
+  }
+
+  Meeting meeting_;
+  std::vector<Link> spokes_;  // by rank; the first stays empty
+  int admitted_ = 0;
+  std::vector<Socket> listeners_;
+  std::deque<Link> strangers_;
+  std::set<std::string> refusals_;
+};
+
+}  // namespace
+
+std::unique_ptr<Bootstrap> host(const Meeting& meeting) { return std::make_unique<Hub>(meeting); }
+
+}  // namespace dictcomm::detail::rendezvous

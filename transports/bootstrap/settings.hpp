@@ -1,0 +1,39 @@
+#pragma once
+#include <chrono>
+#include <cstdint>
+
+#include <dictcomm/config.hpp>
+
+namespace dictcomm::detail {
+
+/// Numbers that must be equal on all ranks: connect() takes the smallest of each.
+struct SharedSettings {
+  std::uint64_t max_depth = 128;
+  std::uint64_t max_entries = 100'000'000;
+  std::uint64_t max_bytes = 0;
+  DevicePath device_path = DevicePath::automatic;
+
+  // Thresholds between algorithms. They never change a result, and tests lower them to reach every algorithm.
+  std::uint64_t direct_ranks = 8;       // DICTCOMM_DIRECT_RANKS, 1 to 8: larger worlds use logarithmic rounds
+  std::uint64_t mapped_ranks = 16;      // DICTCOMM_MAPPED_RANKS, 0 to 64: larger worlds on one host use UCX's messages
+  std::uint64_t ride_bytes = 8 << 10;   // DICTCOMM_RIDE_BYTES, 0 up: a payload this small rides with the header
+  std::uint64_t piece_bytes = 1 << 20;  // DICTCOMM_PIECE_BYTES, 64 to 512 MiB: the unit of a large transfer
+  std::uint64_t key_table_slots = 1 << 16;  // DICTCOMM_KEY_TABLE_SLOTS, 1 up: a larger key table starts afresh
+};
+
+/// A Config with every gap filled from its variable or its default.
+struct Settings {
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  std::chrono::milliseconds connect_timeout = timeout;
+  std::chrono::milliseconds warn_after = std::chrono::seconds(60);
+  std::chrono::milliseconds device_timeout = std::chrono::seconds(10);
+  std::optional<int> device;
+  LogLevel log = LogLevel::warn;
+  std::string trace;
+  SharedSettings shared;
+};
+
+/// Throws `invalid_argument`, naming the field or the variable, for a value that makes no sense.
+Settings read_settings(const Config& config);
+
+}  // namespace dictcomm::detail

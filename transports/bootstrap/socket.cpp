@@ -1,0 +1,120 @@
+#include "transports/bootstrap/socket.hpp"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <system_error>
+
+#include "transports/bootstrap/interruption.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+[[noreturn]] void fail(int error = errno) { throw std::system_error(error, std::generic_category()); }
+
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace
+
+bool poll_until(std::span<pollfd> descriptors, Clock::time_point deadline) {
+  do {
+    const auto left =
+        std::chrono::ceil<std::chrono::milliseconds>(Interruption::check(deadline) - Clock::now()).count();
+    const int ready =
+        poll(descriptors.data(), descriptors.size(), static_cast<int>(std::clamp<std::int64_t>(left, 0, INT_MAX)));
+    if (ready > 0) return true;
+    if (ready < 0 && errno != EINTR) fail();
+  } while (Clock::now() < deadline);
+  return false;
+}
+
+void Socket::enable(int level, int option) const {
+  const int on = 1;
+  if (setsockopt(fd_.get(), level, option, &on, sizeof on) != 0) fail();
+}
+
+Socket Socket::open(int family) {
+  const int fd = ::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (fd < 0) fail();
+  Socket socket(fd);
+  if (family != AF_UNIX) {  // accepted sockets inherit both options
+    socket.enable(SOL_SOCKET, SO_REUSEADDR);
+    socket.enable(IPPROTO_TCP, TCP_NODELAY);
+  }
+  return socket;
+}
+
+Socket Socket::listen(const SocketAddress& address) {
+  Socket socket = open(address.family());
+  if (bind(socket.fd_.get(), address.get(), address.length) != 0 || ::listen(socket.fd_.get(), SOMAXCONN) != 0) fail();
+  return socket;
+}
+
+Socket Socket::connect(const SocketAddress& address, TimePoint deadline) {
+  Socket socket = open(address.family());
+  const int fd = socket.fd_.get();
+  if (::connect(fd, address.get(), address.length) != 0) {
+    if (errno != EINPROGRESS) fail();
+    if (!socket.wait(POLLOUT, deadline)) fail(ETIMEDOUT);
+    int error = 0;
+    socklen_t length = sizeof error;
+    if (getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) != 0) fail();
+    if (error != 0) fail(error);
+  }
+  // While nobody listens, the kernel may pick that very port for this end, and TCP then connects it to itself.
+  if (address.family() != AF_UNIX && socket.local_address().text() == address.text()) fail(ECONNREFUSED);
+  return socket;
+}
+
+Socket Socket::accept() const {
+  const int fd = accept4(fd_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+  // Any other error belongs to the connection that was waiting, not to the listener.
+  if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)) fail();
+  return Socket(fd);
+}
+
+bool Socket::send(std::span<const std::byte> bytes, TimePoint deadline) const {
+  while (!bytes.empty()) {
+    const ssize_t sent = ::send(fd_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (sent >= 0) {
+      bytes = bytes.subspan(static_cast<std::size_t>(sent));
+    } else if (!would_block() || Clock::now() >= deadline || !wait(POLLOUT, deadline)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Socket::receive(Bytes& buffer) const {
+  std::byte chunk[64 << 10];
+  const ssize_t received = recv(fd_.get(), chunk, sizeof chunk, 0);
+  if (received < 0) return would_block();
+  buffer.insert(buffer.end(), chunk, chunk + received);
+  return received > 0;
+}
+
+bool Socket::wait(short events, TimePoint deadline) const {
+  pollfd entry{fd_.get(), events, 0};
+  return poll_until({&entry, 1}, deadline);
+}
+
+SocketAddress Socket::local_address() const {
+  SocketAddress address;
+  if (getsockname(fd_.get(), address.get(), &address.length) != 0) fail();
+  return address;
+}
+
+bool Socket::peer_is_another_user() const {
+  if (local_address().family() != AF_UNIX) return false;
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  if (getsockopt(fd_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) fail();
+  return peer.uid != geteuid();
+}
+
+}  // namespace dictcomm::detail

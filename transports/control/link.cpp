@@ -1,0 +1,140 @@
+#include "transports/control/link.hpp"
+
+#include <fmt/format.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <random>
+#include <system_error>
+
+#include "transports/host.hpp"
+
+namespace dictcomm::detail::control {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::size_t kMostUnsent = 16 << 20;  // for a peer that has stopped reading
+
+std::uint64_t random_word() {
+  std::random_device source;
+  return std::uint64_t{source()} << 32 | source();
+}
+
+SocketAddress address_from(const void* address, std::size_t length) {
+  SocketAddress copy;
+  copy.length = static_cast<socklen_t>(std::min(length, sizeof copy.storage));
+  std::memcpy(&copy.storage, address, copy.length);
+  return copy;
+}
+
+// Both families keep it at the same place.
+in_port_t& port_of(SocketAddress& address) { return reinterpret_cast<sockaddr_in*>(address.get())->sin_port; }
+
+Socket listen_everywhere() {
+  const sockaddr_in6 both{
+      .sin6_family = AF_INET6, .sin6_port = 0, .sin6_flowinfo = 0, .sin6_addr = in6addr_any, .sin6_scope_id = 0};
+  const sockaddr_in only_ipv4{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {INADDR_ANY}, .sin_zero = {}};
+  try {
+    // Dual-stack, as Linux has it by default.
+    return Socket::listen(address_from(&both, sizeof both));
+  } catch (const std::system_error&) {
+    return Socket::listen(address_from(&only_ipv4, sizeof only_ipv4));
+  }
+}
+
+/// Throws std::system_error unless the listener answers as the rank that it should be.
+void greet(const SocketAddress& address, const Hello& hello, int world_size, Clock::time_point deadline,
+           Dialled& dialled) {
+  Link link(Socket::connect(address, deadline));
+  link.send(hello);
+  std::vector<Message> received;
+  while (received.empty()) {
+    pollfd interest = link.interest();
+    if (!poll_until({&interest, 1}, deadline)) throw std::system_error(std::make_error_code(std::errc::timed_out));
+    if (!link.exchange(received, world_size) && received.empty())
+      throw std::system_error(std::make_error_code(std::errc::connection_refused));
+  }
+  if (!std::holds_alternative<Welcome>(received[0]))
+    throw std::system_error(std::make_error_code(std::errc::protocol_error));
+  link.send(Welcome{});
+  dialled.link = std::move(link);
+  dialled.received.assign(received.begin() + 1, received.end());
+}
+
+}  // namespace
+
+void Link::send(const Message& message) {
+  if (unsent_.size() > kMostUnsent &&
+      (std::holds_alternative<Query>(message) || std::holds_alternative<Status>(message)))
+    return;
+  ByteWriter bytes;
+  write_message(message, bytes);
+  unsent_.insert(unsent_.end(), bytes.view().begin(), bytes.view().end());
+  flush();
+}
+
+void Link::flush() {
+  if (unsent_.empty()) return;
+  const ssize_t sent = ::send(socket_.readable().fd, unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sent > 0) unsent_.erase(unsent_.begin(), unsent_.begin() + sent);
+}
+
+bool Link::exchange(std::vector<Message>& received, int world_size) {
+  try {
+    flush();
+    const bool is_open = socket_.receive(unread_);
+    ByteView rest = unread_;
+    while (std::optional<Message> message = take_message(rest, world_size)) received.push_back(std::move(*message));
+    unread_.erase(unread_.begin(), unread_.end() - std::ssize(rest));
+    return is_open;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+Listener::Listener(bool single_host) : secret_{random_word(), random_word()} {
+  sockets_.push_back(Socket::listen(resolve({fmt::format("dictcomm-control-{:x}", random_word())})[0]));
+  if (!single_host) sockets_.push_back(listen_everywhere());
+}
+
+Bytes Listener::card(const std::optional<SocketAddress>& likely) const {
+  std::vector<SocketAddress> addresses{sockets_[0].local_address()};
+  if (sockets_.size() > 1) {
+    SocketAddress bound = sockets_[1].local_address();
+    std::vector<SocketAddress> others = host_addresses();
+    if (likely && likely->family() != AF_UNIX) others.insert(others.begin(), *likely);
+    for (SocketAddress& address : others) {
+      port_of(address) = port_of(bound);
+      const auto same = [&address](const SocketAddress& known) { return known.text() == address.text(); };
+      if (std::ranges::none_of(addresses, same)) addresses.push_back(address);
+    }
+  }
+  ByteWriter card;
+  card.put(secret_);
+  for (const SocketAddress& address : addresses)
+    card.put_block({reinterpret_cast<const std::byte*>(address.get()), address.length});
+  return {card.view().begin(), card.view().end()};
+}
+
+Dialled dial(ByteView card, bool same_host, int from, int world_size, std::chrono::milliseconds patience) {
+  ByteReader reader(card);
+  const Hello hello{reader.get<Secret>(), from};
+  Dialled dialled;
+  for (bool is_first = true; reader.left() != 0 && !dialled.link;) {
+    const ByteView bytes = reader.get_block();
+    const SocketAddress address = address_from(bytes.data(), bytes.size());
+    if ((address.family() == AF_UNIX) != same_host) continue;
+    try {
+      greet(address, hello, world_size, Clock::now() + patience, dialled);
+    } catch (const std::system_error& error) {
+      // Any address but the likeliest may belong to some other host.
+      if (is_first) dialled.is_gone = error.code() == std::errc::connection_refused;
+      dialled.tried += fmt::format("{}{} ({})", is_first ? "" : ", ", address.text(), error.code().message());
+    }
+    is_first = false;
+  }
+  return dialled;
+}
+
+}  // namespace dictcomm::detail::control

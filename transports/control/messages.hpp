@@ -1,0 +1,58 @@
+#pragma once
+// What ranks tell each other beside the data, and its encoding. Nothing here does I/O.
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <dictcomm/detail/byte_stream.hpp>
+#include <dictcomm/error.hpp>
+
+namespace dictcomm::detail::control {
+
+inline constexpr std::size_t kLongestMessage = 1 << 20;
+inline constexpr std::size_t kLongestReason = 8 << 10;
+
+using Secret = std::array<std::uint64_t, 2>;
+
+/// Opens a link. The secret is the listener's, which only its own job has been told.
+struct Hello {
+  Secret secret;
+  int from;
+};
+/// Answers a Hello, and is then sent back: only from there on does the end of the link mean a death.
+struct Welcome {};
+/// The sender is leaving, and has said why.
+struct Farewell {};
+
+/// Every call after `completed` must fail with this error. A clean goodbye is one too, as no later call could finish.
+struct Notice {
+  std::uint64_t completed;
+  Errc code;
+  std::vector<int> ranks;
+  std::string reason;
+};
+
+/// Asks all ranks for a Status.
+struct Query {};
+struct Status {
+  int rank;
+  std::uint64_t serial;   ///< counts that rank's statuses, so that each is passed on once
+  std::uint64_t entered;  ///< its latest call
+  bool is_waiting;        ///< in that call, for other ranks
+};
+
+/// Some rank has given up in the middle of this call, so the memory that it was sending from is its program's again.
+struct Withdrawal {
+  std::uint64_t call;
+};
+
+using Message = std::variant<Hello, Welcome, Farewell, Notice, Query, Status, Withdrawal>;
+
+void write_message(const Message& message, ByteWriter& out);
+/// Takes one message off the front, or nothing if it is not all there yet. Throws `corrupt_data`.
+std::optional<Message> take_message(ByteView& bytes, int world_size);
+
+}  // namespace dictcomm::detail::control

@@ -1,0 +1,347 @@
+#include "transports/control/watch.hpp"
+
+#include <fmt/format.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <system_error>
+
+namespace dictcomm::detail {
+
+using namespace std::chrono_literals;
+using control::Message;
+using control::Notice;
+using control::Status;
+
+namespace {
+
+constexpr auto kHelloLimit = 30s;
+constexpr std::size_t kMostStrangers = 64;
+constexpr auto kLinger = 250ms;      // closing a TCP socket that has unread bytes can destroy those in flight
+constexpr auto kQueryPause = 200ms;  // one query serves all ranks that ask at about the same time
+constexpr auto kDialPause = 300ms;
+constexpr std::chrono::milliseconds kLongestDial = 8s;
+
+std::atomic<unsigned> forks = 0;
+
+}  // namespace
+
+/// All the watches of this process, and the one lock that they share: they are idle nearly always, and a fork must
+/// find them all at rest.
+struct Watches {
+  static Watches& get() {
+    static Watches* const watches = [] {
+      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); }, [] { get().forget_in_child(); });
+      std::atexit([] { get().say_goodbye(); });
+      return new Watches;
+    }();
+    return *watches;
+  }
+
+  /// A child that kept its copies of the sockets would hide its parent's death.
+  void forget_in_child() {
+    ++forks;
+    for (Watch* watch : std::exchange(all, {})) {
+      watch->neighbours_.clear();
+      watch->listener_.sockets().clear();
+    }
+    mutex.unlock();
+  }
+
+  void say_goodbye() {
+    std::unique_lock lock(mutex);
+    const std::vector<Watch*> left = all;
+    for (Watch* watch : left) watch->is_exiting_ = true;
+    lock.unlock();
+    for (Watch* watch : left) {
+      watch->say_goodbye();
+      watch->is_exiting_ = false;
+    }
+  }
+
+  std::mutex mutex;
+  std::vector<Watch*> all;
+};
+
+unsigned fork_count() {
+  Watches::get();
+  return forks.load(std::memory_order_relaxed);
+}
+
+Watch::Watch(Bootstrap& bootstrap, const std::vector<int>& hosts, std::vector<std::string> names,
+             Clock::time_point deadline)
+    : rank_(bootstrap.rank()),
+      names_(std::move(names)),
+      listener_(std::ranges::count(hosts, hosts[0]) == std::ssize(hosts)),
+      wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      answers_(hosts.size()) {
+  if (!wakeup_) throw std::system_error(errno, std::generic_category(), "eventfd");
+  const int size = bootstrap.size();
+  for (int step = 1; step < size; step *= 2) ++callers_missing_;
+  const std::vector<Bytes> cards = bootstrap.all_gather(listener_.card(bootstrap.local_address()));
+  {
+    const std::lock_guard lock(Watches::get().mutex);
+    const SignalsBlocked blocked;
+    thread_ = std::thread([this] { serve(); });
+    Watches::get().all.push_back(this);
+  }
+  try {
+    link_up(bootstrap, cards, hosts, deadline);
+  } catch (const Error& error) {
+    leave(error);
+    throw;
+  } catch (const std::exception& error) {
+    leave(Error(Errc::peer_failed, fmt::format("{} failed: {}", names_[rank_], error.what()), {rank_}));
+    throw;
+  }
+}
+
+Watch::~Watch() {
+  say_goodbye();
+  while (is_exiting_) std::this_thread::sleep_for(1ms);  // for kLinger at most, for each watch
+}
+
+void Watch::link_up(Bootstrap& bootstrap, const std::vector<Bytes>& cards, const std::vector<int>& hosts,
+                    Clock::time_point deadline) {
+  std::optional<Error> gone;
+  try {
+    for (int step = 1; step < bootstrap.size(); step *= 2) {
+      const int peer = (rank_ + step) % bootstrap.size();
+      dial(peer, cards[peer], hosts[peer] == hosts[rank_], deadline);
+    }
+  } catch (const Error& error) {
+    if (error.code() == Errc::bootstrap || has_failure()) throw;
+    gone = error;
+  }
+  // A peer that is gone may only have left because of another. Until all links stand, the bootstrap alone knows.
+  try {
+    bootstrap.all_gather(Bytes(1));
+  } catch (const Error&) {
+    if (!has_failure()) throw;
+    throw failure();
+  }
+  if (gone) throw Error(*gone);
+}
+
+void Watch::dial(int peer, ByteView card, bool same_host, Clock::time_point deadline) {
+  for (std::chrono::milliseconds patience = 1s;; patience = std::min(2 * patience, kLongestDial)) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    const Clock::time_point start = Clock::now();
+    control::Dialled dialled =
+        control::dial(card, same_host, rank_, static_cast<int>(names_.size()), std::clamp(left, 100ms, patience));
+    if (dialled.link) {
+      const std::lock_guard lock(Watches::get().mutex);
+      Neighbour& neighbour = neighbours_.emplace_back(Neighbour{std::move(*dialled.link), peer});
+      open(neighbour);
+      if (!std::ranges::all_of(dialled.received, [&](const Message& message) { return handle(neighbour, message); }))
+        neighbours_.pop_back();
+      return wake();
+    }
+    if (!dialled.is_gone) std::this_thread::sleep_until(start + kDialPause);
+    if (has_failure()) throw failure();
+    if (dialled.is_gone)
+      throw Error(Errc::peer_failed,
+                  fmt::format("{} has gone, or cannot be reached; tried {}", names_[peer], dialled.tried), {peer});
+    // The peer was listening before it gave its card, so an address that stays dead for this long leads nowhere.
+    if (Clock::now() >= deadline || (!same_host && patience == kLongestDial)) {
+      throw Error(Errc::bootstrap,
+                  fmt::format("{} cannot reach {}; it tried {}", names_[rank_], names_[peer], dialled.tried), {peer});
+    }
+  }
+}
+
+Error Watch::failure() const {
+  const std::lock_guard lock(Watches::get().mutex);
+  const auto notice = std::ranges::find_if(notices_, [this](const Notice& each) { return each.completed < entered_; });
+  return {notice->code, notice->reason, notice->ranks};
+}
+
+bool Watch::has_withdrawal() const {
+  // After a stop, the caller may run before the thread that reads the news does.
+  const Clock::time_point until = Clock::now() + kLinger;
+  for (std::vector<pollfd> news;; std::this_thread::sleep_for(50us)) {
+    const std::lock_guard lock(Watches::get().mutex);
+    news.clear();
+    for (const Neighbour& neighbour : neighbours_) news.push_back({neighbour.link.interest().fd, POLLIN, 0});
+    if (poll(news.data(), news.size(), 0) == 0 || Clock::now() > until) return withdrawn_ <= entered_ && has_failure();
+  }
+}
+
+void Watch::say_goodbye() noexcept {
+  leave(Error(Errc::peer_failed, names_[rank_] + " has exited or closed its communicator, without making this call",
+              {rank_}));
+}
+
+void Watch::leave(const Error& why) noexcept {
+  std::call_once(has_left_, [&] { hang_up(why); });
+}
+
+void Watch::hang_up(const Error& why) noexcept {
+  {
+    const std::lock_guard lock(Watches::get().mutex);
+    spread(Notice{completed_, why.code(), why.ranks(), why.what()});
+    if (entered_ > completed_) spread(control::Withdrawal{entered_});
+    flood(control::Farewell{});
+    leaving_by_ = Clock::now() + kLinger;
+    wake();
+  }
+  thread_.join();
+  const std::lock_guard lock(Watches::get().mutex);
+  std::erase(Watches::get().all, this);
+  neighbours_.clear();
+  listener_.sockets().clear();
+}
+
+void Watch::ask() {
+  const std::lock_guard lock(Watches::get().mutex);
+  spread_query();
+  wake();
+}
+
+std::vector<std::optional<Status>> Watch::statuses(Clock::time_point asked) const {
+  const std::lock_guard lock(Watches::get().mutex);
+  std::vector<std::optional<Status>> fresh;
+  fresh.reserve(answers_.size());
+  for (const Answer& answer : answers_) fresh.push_back(answer.time >= asked ? answer.status : std::nullopt);
+  fresh[rank_].reset();
+  return fresh;
+}
+
+void Watch::serve() {
+  std::unique_lock lock(Watches::get().mutex);
+  while (!leaving_by_ || (Clock::now() < *leaving_by_ && !neighbours_.empty())) {
+    std::vector<pollfd> interests{{wakeup_.get(), POLLIN, 0}};
+    for (const Neighbour& neighbour : neighbours_) interests.push_back(neighbour.link.interest());
+    const std::size_t polled = neighbours_.size();
+    for (const Socket& socket : listener_.sockets()) interests.push_back(socket.readable());
+    const Clock::time_point until = leaving_by_.value_or(Clock::now() + kHelloLimit);
+    lock.unlock();
+    try {
+      poll_until(interests, until);
+    } catch (const std::system_error&) {
+      std::this_thread::sleep_for(10ms);  // out of memory for now
+    }
+    lock.lock();
+
+    eventfd_t ignored = 0;
+    eventfd_read(wakeup_.get(), &ignored);
+    // Other threads only append, so the first `polled` are those that were polled. Ends come last: a notice that is
+    // waiting on another link may be the cause of one.
+    std::vector<std::list<Neighbour>::iterator> ended;
+    auto neighbour = neighbours_.begin();
+    for (std::size_t i = 1; i <= polled; ++i, ++neighbour) {
+      const bool is_silent = !neighbour->is_open && Clock::now() - neighbour->since > kHelloLimit;
+      if (is_silent || (interests[i].revents != 0 && !read(*neighbour))) ended.push_back(neighbour);
+    }
+    for (const auto gone : ended) {
+      const bool has_died = gone->is_open;
+      const std::string fate = has_died ? gone->link.process().fate() : "";
+      const int rank = gone->rank;
+      neighbours_.erase(gone);
+      if (has_died)
+        spread(Notice{0,
+                      Errc::peer_failed,
+                      {rank},
+                      names_[rank] + ' ' + (fate.empty() ? "has died, or its connection was lost" : fate)});
+    }
+    accept_links();
+  }
+}
+
+void Watch::accept_links() {
+  // Once all neighbours have come, nothing listens any more.
+  if (callers_missing_ <= 0) listener_.sockets().clear();
+  try {
+    for (const Socket& listening : listener_.sockets()) {
+      Socket socket = listening.accept();
+      if (!socket || socket.peer_is_another_user()) continue;
+      const auto is_stranger = [](const Neighbour& neighbour) { return neighbour.rank < 0; };
+      if (std::ranges::count_if(neighbours_, is_stranger) == kMostStrangers)
+        neighbours_.erase(std::ranges::find_if(neighbours_, is_stranger));
+      neighbours_.push_back({control::Link(std::move(socket))});
+    }
+  } catch (const std::system_error& error) {
+    listener_.sockets().clear();
+    spread(Notice{
+        0, Errc::bootstrap, {rank_}, fmt::format("{} cannot accept a connection: {}", names_[rank_], error.what())});
+  }
+}
+
+/// False if the link is to be closed.
+bool Watch::read(Neighbour& neighbour) {
+  std::vector<Message> messages;
+  const bool is_connected = neighbour.link.exchange(messages, static_cast<int>(names_.size()));
+  return std::ranges::all_of(messages, [&](const Message& message) { return handle(neighbour, message); }) &&
+         is_connected;
+}
+
+bool Watch::handle(Neighbour& neighbour, const Message& message) {
+  if (neighbour.rank < 0) {
+    const auto* hello = std::get_if<control::Hello>(&message);
+    if (hello == nullptr || hello->secret != listener_.secret()) return false;
+    neighbour.rank = hello->from;
+    neighbour.link.send(control::Welcome{});
+  } else if (!neighbour.is_open) {
+    if (!std::holds_alternative<control::Welcome>(message)) return false;
+    --callers_missing_;
+    open(neighbour);
+  } else if (const auto* notice = std::get_if<Notice>(&message)) {
+    spread(*notice);
+  } else if (const auto* status = std::get_if<Status>(&message)) {
+    spread(*status);
+  } else if (const auto* withdrawal = std::get_if<control::Withdrawal>(&message)) {
+    spread(*withdrawal);
+  } else if (std::holds_alternative<control::Query>(message)) {
+    spread_query();
+  } else if (std::holds_alternative<control::Farewell>(message)) {
+    return neighbour.is_open = false;
+  }
+  return true;
+}
+
+void Watch::open(Neighbour& neighbour) {
+  neighbour.is_open = true;
+  for (const Notice& notice : notices_) neighbour.link.send(notice);
+  if (leaving_by_) neighbour.link.send(control::Farewell{});
+}
+
+void Watch::spread(const Notice& notice) {
+  if (notice.completed >= last_possible_) return;
+  notices_.push_back(notice);
+  last_possible_ = notice.completed;
+  flood(notice);
+}
+
+void Watch::spread(const Status& status) {
+  Answer& answer = answers_[status.rank];
+  if (answer.status && answer.status->serial >= status.serial) return;
+  answer = {status, Clock::now()};
+  flood(status);
+}
+
+void Watch::spread(const control::Withdrawal& withdrawal) {
+  if (withdrawal.call >= withdrawn_) return;
+  withdrawn_ = withdrawal.call;
+  flood(withdrawal);
+}
+
+void Watch::spread_query() {
+  if (Clock::now() - queried_ < kQueryPause) return;
+  queried_ = Clock::now();
+  flood(control::Query{});
+  const std::optional<Status>& last = answers_[rank_].status;
+  spread(Status{rank_, last ? last->serial + 1 : 0, entered_, waiting_});
+}
+
+void Watch::flood(const Message& message) {
+  if (leaving_by_) return;
+  for (Neighbour& neighbour : neighbours_) {
+    if (neighbour.is_open) neighbour.link.send(message);
+  }
+}
+
+void Watch::wake() const { eventfd_write(wakeup_.get(), 1); }
+
+}  // namespace dictcomm::detail

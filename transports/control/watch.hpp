@@ -1,0 +1,114 @@
+#pragma once
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "transports/bootstrap/bootstrap.hpp"
+#include "transports/control/link.hpp"
+
+namespace dictcomm::detail {
+
+/// Counts the forks that led to this process, from the first call on. A change means that this is a child.
+unsigned fork_count();
+
+/// Tells a rank that another has died, aborted or left, and which ranks are holding a call up.
+///
+/// Each rank keeps sockets to those a power of two away, and one quiet thread passes news along them, so no rank is
+/// special. The end of a socket is a death: the kernel reports it for a killed process too, reaped or not. A rank
+/// passes on what it has heard before it leaves, so the first cause always arrives before its consequences.
+class Watch {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// All ranks call this together. `names` are such as "rank 2 (node-b, pid 4711)". Throws `bootstrap`, or the error of
+  /// a rank that is already gone.
+  Watch(Bootstrap& bootstrap, const std::vector<int>& hosts, std::vector<std::string> names,
+        Clock::time_point deadline);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  /// Says goodbye, unless leave() has been called. So does exit().
+  ~Watch();
+
+  // Calls are numbered from 1, and connecting is the first.
+  void enter(std::uint64_t call) { entered_.store(call, std::memory_order_relaxed); }
+  void complete(std::uint64_t call) { completed_.store(call, std::memory_order_relaxed); }
+  void set_waiting(bool waiting) { waiting_.store(waiting, std::memory_order_relaxed); }
+
+  /// Whether the current call can no longer be counted on to finish, and the first reason why.
+  bool has_failure() const {
+    return entered_.load(std::memory_order_relaxed) > last_possible_.load(std::memory_order_relaxed);
+  }
+  Error failure() const;
+  /// Whether any rank has gone, for whatever reason.
+  bool has_lost_a_rank() const { return last_possible_ != UINT64_MAX; }
+  /// Whether a rank has given up in the middle of the current call, by all the news that has reached this process.
+  bool has_withdrawal() const;
+
+  /// Fails every rank's calls beyond those that this one has completed, and hangs up. Only the first call counts,
+  /// and one from another thread meanwhile waits for it.
+  void leave(const Error& why) noexcept;
+
+  /// Asks all ranks where they are. statuses() has the answers so far to a question put at `asked`, without this
+  /// rank's.
+  void ask();
+  std::vector<std::optional<control::Status>> statuses(Clock::time_point asked) const;
+
+ private:
+  friend struct Watches;
+  struct Neighbour {
+    control::Link link;
+    int rank = -1;         // unknown until its hello
+    bool is_open = false;  // welcomed on both sides
+    Clock::time_point since = Clock::now();
+  };
+  struct Answer {
+    std::optional<control::Status> status;
+    Clock::time_point time;
+  };
+
+  void link_up(Bootstrap& bootstrap, const std::vector<Bytes>& cards, const std::vector<int>& hosts,
+               Clock::time_point deadline);
+  void dial(int peer, ByteView card, bool same_host, Clock::time_point deadline);
+  void say_goodbye() noexcept;
+  void hang_up(const Error& why) noexcept;
+  void serve();
+  // These need the lock.
+  void accept_links();
+  bool read(Neighbour& neighbour);
+  bool handle(Neighbour& neighbour, const control::Message& message);
+  void open(Neighbour& neighbour);
+  void spread(const control::Notice& notice);
+  void spread(const control::Status& status);
+  void spread(const control::Withdrawal& withdrawal);
+  void spread_query();
+  void flood(const control::Message& message);
+  void wake() const;
+
+  const int rank_;
+  const std::vector<std::string> names_;
+  control::Listener listener_;
+  FileDescriptor wakeup_;
+  std::atomic<std::uint64_t> entered_ = 1;
+  std::atomic<std::uint64_t> completed_ = 0;
+  std::atomic<bool> waiting_ = false;
+  std::atomic<std::uint64_t> last_possible_ = UINT64_MAX;
+  std::atomic<bool> is_exiting_ = false;  // exit() is using this object, perhaps on another thread
+  std::once_flag has_left_;
+
+  std::list<Neighbour> neighbours_;
+  int callers_missing_ = 0;               // neighbours that are yet to dial this rank
+  std::vector<control::Notice> notices_;  // in the order heard; each allows fewer calls than the one before
+  std::uint64_t withdrawn_ = UINT64_MAX;  // the first call that a rank has given up
+  std::vector<Answer> answers_;
+  Clock::time_point queried_{};
+  std::optional<Clock::time_point> leaving_by_;
+  std::thread thread_;
+};
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,74 @@
+#pragma once
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <dictcomm/bytes.hpp>
+#include <dictcomm/detail/byte_stream.hpp>
+
+namespace dictcomm::detail {
+
+/// Moves bytes between ranks. The caller posts sends and receives, then calls progress() until all are done.
+/// Between two ranks, messages are matched in the order posted. No message is empty, and none goes to oneself.
+class Transport {
+ public:
+  enum class Progress { done, moving, idle };
+
+  virtual ~Transport() = default;
+
+  /// Each rank's address goes to all, by other means, before anything is posted.
+  virtual Bytes address() const = 0;
+  virtual void set_peers(int rank, std::vector<Bytes> addresses) = 0;
+
+  /// Sends the parts as one message whose size the peer knows. Their bytes must stay as they are until it is done.
+  virtual void send(int peer, std::span<const ByteView> parts) = 0;
+  /// Receives such a message. `owner` keeps `into` alive for as long as the peer could reach it, even after abandon().
+  virtual void receive(int peer, std::span<std::byte> into, std::shared_ptr<const void> owner) = 0;
+  /// Receives one into the transport's own memory, aligned to 16 bytes. `view` is set by the time that it is done.
+  virtual void fetch(int peer, std::size_t size, ByteView& view) = 0;
+
+  /// The same for a note: a message whose size the peer does not know.
+  virtual void send_note(int peer, ByteView note) = 0;
+  virtual void fetch_note(int peer, ByteView& view) = 0;
+  /// Sends a note to all peers, and fetches each one's into its place in `notes`. All ranks do so together.
+  virtual void swap_notes(int rank, ByteView note, std::span<ByteView> notes) {
+    for (int peer = 0; peer < std::ssize(notes); ++peer) {
+      if (peer != rank) send_note(peer, note);
+    }
+    for (int peer = 0; peer < std::ssize(notes); ++peer) {
+      if (peer != rank) fetch_note(peer, notes[peer]);
+    }
+  }
+
+  /// The largest message that fetch() is at its best with.
+  virtual std::size_t best_fetch_bytes() const = 0;
+  /// Ends the life of all fetched views. Nothing may be pending. After a fetch(), it must come before the next post.
+  virtual void release() = 0;
+
+  virtual Progress progress() = 0;
+  /// Blocks until progress() may have work, or for `limit`.
+  virtual void sleep(std::chrono::milliseconds limit) = 0;
+
+  /// The peers of unfinished messages, ascending; and those of them to which the link has broken.
+  virtual std::vector<int> awaited() const = 0;
+  virtual std::vector<int> lost() const = 0;
+  /// Gives up all messages and links for good.
+  virtual void abandon() noexcept = 0;
+
+  /// What carries messages to the peer; empty if none has gone yet.
+  virtual std::string path(int peer) const = 0;
+
+  struct Mapping {
+    std::byte* data = nullptr;  ///< null if there was no room
+    Bytes key{};
+  };
+  /// Memory that peers on this host may be able to attach. It lasts until the transport is abandoned or destroyed.
+  virtual Mapping map(std::size_t size) = 0;
+  /// The peer's memory, for as long; null if it is out of reach.
+  virtual std::byte* attach(int peer, ByteView key) = 0;
+};
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,279 @@
+#include "transports/ucx/worker.hpp"
+
+#include <fmt/format.h>
+#include <poll.h>
+#include <sched.h>
+#include <sys/statvfs.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include <dictcomm/error.hpp>
+
+#include "transports/control/process.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+constexpr auto kCloseLimit = std::chrono::seconds(2);
+constexpr int kDrainTurns = 32;
+// Each worker takes 4 MiB of each kind of shared memory. A smaller /dev/shm is better left to data loaders.
+constexpr std::uint64_t kRoomyDevShm = std::uint64_t{512} << 20;
+
+void check(ucs_status_t status, const char* what) {
+  if (status == UCS_OK) return;
+  throw Error(Errc::bootstrap, fmt::format("UCX could not {}: {}; check the UCX_* variables, and see `ucx_info -d`",
+                                           what, ucs_status_string(status)));
+}
+
+bool is_chosen(const std::string& name) { return std::getenv(("UCX_" + name).c_str()) != nullptr; }
+
+/// ucp_config_modify would override the user's variable.
+void set_default(ucp_config_t* config, const std::string& name, const char* value) {
+  if (!is_chosen(name)) ucp_config_modify(config, name.c_str(), value);
+}
+
+/// Some versions complain of a default for a transport that is absent or not in use.
+bool is_about_our_defaults(const std::string& line) {
+  return line.find("): invalid configuration") != std::string::npos ||
+         (line.find("): transport") != std::string::npos && !is_chosen("TLS"));
+}
+
+bool dev_shm_is_small() {
+  struct statvfs room {};
+  return statvfs("/dev/shm", &room) != 0 || std::uint64_t{room.f_bavail} * room.f_frsize < kRoomyDevShm;
+}
+
+/// Before 1.17, a transport's setting is known only without its prefix, and applies to every transport that has it.
+bool knows_prefixes() {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned patch = 0;
+  ucp_get_version(&major, &minor, &patch);
+  return major > 1 || minor >= 17;
+}
+
+/// UCX completes a half-written zero-copy send twice if its socket then fails, which aborts or corrupts a request.
+/// Copying is as fast, in segments as large as a receiver takes.
+void copy_tcp_sends(ucp_config_t* config) {
+  if (knows_prefixes()) {
+    set_default(config, "TCP_MAX_IOV", "0");
+  } else {  // where a MAX_IOV of zero would reach cma too
+    set_default(config, "ZCOPY_THRESH", "inf");
+    if (!is_chosen("TCP_PUT_ENABLE")) set_default(config, "PUT_ENABLE", "n");
+  }
+  if (is_chosen("TCP_TX_SEG_SIZE") || is_chosen("TCP_RX_SEG_SIZE") || is_chosen("RX_SEG_SIZE")) return;
+  set_default(config, knows_prefixes() ? "TCP_TX_SEG_SIZE" : "TX_SEG_SIZE", "64k");
+}
+
+void configure(ucp_config_t* config, const UcxOptions& options, std::string unwanted) {
+  // Endpoints report a dead peer, where by default UCX would abort or hang. But in that mode UCX silently drops the
+  // shared-memory transports for TCP, 30 times slower, unless each is told that it can handle errors too.
+  set_default(config, "MM_ERROR_HANDLING", "y");
+  set_default(config, knows_prefixes() ? "CMA_MEMORY_INVALIDATE" : "MEMORY_INVALIDATE", "y");
+  copy_tcp_sends(config);
+  // Once the room in /dev/shm has fallen to a mark, as other ranks take theirs, UCX 1.22 takes private memory for its
+  // shared queues and crashes. So the mark is zero, and running out is an error.
+  if (knows_prefixes()) {
+    set_default(config, "POSIX_SHM_MIN_SIZE", "0");
+    set_default(config, "SM_ALLOC", "md");
+  }
+  if (options.single_host) {
+    set_default(config, "NET_DEVICES", "lo");
+  } else if (!options.net_devices.empty() && !is_chosen("NET_DEVICES")) {
+    set_default(config, "NET_DEVICES", options.net_devices.c_str());
+    if (!is_chosen("TLS")) set_default(config, "WARN_INVALID_CONFIG", "n");  // the list has ports that are down
+  }
+  // Messages between hosts' memories must never make a context on a GPU.
+  if (!options.cuda_memory) unwanted += ",cuda";
+  if (!unwanted.empty()) set_default(config, "TLS", ('^' + unwanted.substr(1)).c_str());
+}
+
+}  // namespace
+
+Worker::Worker(const UcxOptions& options) {
+  const SignalsBlocked blocked;  // for UCX's own thread
+  const std::set<int> before = open_descriptors();
+  HeldLog log;
+  // One kind of shared memory that has run out stops the whole worker, so try without each, and then without both.
+  const bool is_cramped = dev_shm_is_small();
+  ucs_status_t status = UCS_ERR_NO_RESOURCE;
+  for (const std::string_view unwanted : {"", ",posix", ",sysv", ",posix,sysv"}) {
+    if (unwanted.empty() && is_cramped && !is_chosen("TLS")) continue;
+    log.lines.clear();
+    status = start(options, std::string(unwanted));
+    lacks_shared_memory_ = unwanted.ends_with("sysv") && (is_cramped || unwanted.starts_with(",posix"));
+    if (status == UCS_OK || is_chosen("TLS")) break;
+  }
+  std::erase_if(log.lines, is_about_our_defaults);
+  log.print();
+  check(status, "start");
+  check(ucp_worker_get_efd(handle(), &event_fd_), "create an event descriptor");
+  close_new_on_exec(before);
+}
+
+/// `unwanted` are transports, each with a comma before it.
+ucs_status_t Worker::start(const UcxOptions& options, const std::string& unwanted) {
+  context_.reset();
+  ucp_config_t* config = nullptr;
+  if (const ucs_status_t status = ucp_config_read(nullptr, nullptr, &config); status != UCS_OK) return status;
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config_owner(config, ucp_config_release);
+  configure(config, options, unwanted);
+
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS;
+  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  params.estimated_num_eps = static_cast<std::size_t>(options.ranks);
+  ucp_context_h context = nullptr;
+  if (const ucs_status_t status = ucp_init(&params, config, &context); status != UCS_OK) return status;
+  context_.reset(context);
+
+  ucp_worker_params_t worker_params{};
+  worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  worker_params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  ucp_worker_h worker = nullptr;
+  const ucs_status_t status = ucp_worker_create(context, &worker_params, &worker);
+  if (status == UCS_OK) worker_.reset(worker);
+  return status;
+}
+
+Worker::~Worker() {
+  HeldLog ignored;  // of peers that left first, and of messages that a failed call never took
+  close_endpoints(0);
+  // Closing leaves deferred work in UCX, each step of which may defer another. UCX 1.22 can corrupt the heap if it
+  // is destroyed with some left, and progress does not count all of it.
+  for (int turn = 0; turn < kDrainTurns; ++turn) ucp_worker_progress(handle());
+  for (ucp_mem_h memory : mapped_) ucp_mem_unmap(context_.get(), memory);
+  worker_.reset();
+  context_.reset();
+}
+
+bool Worker::carries_cuda_memory() const {
+  ucp_context_attr_t attributes{};
+  attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  return ucp_context_query(context_.get(), &attributes) == UCS_OK &&
+         (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
+}
+
+Bytes Worker::address() const {
+  ucp_worker_attr_t attributes{};
+  attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
+  check(ucp_worker_query(handle(), &attributes), "find its address");
+  const auto* first = reinterpret_cast<const std::byte*>(attributes.address);
+  Bytes address(first, first + attributes.address_length);
+  ucp_worker_release_address(handle(), attributes.address);
+  return address;
+}
+
+void Worker::set_peers(std::vector<Bytes> addresses) {
+  for (Bytes& address : addresses) peers_.push_back({std::move(address)});
+}
+
+void Worker::connect(Peer& peer) {
+  ucp_ep_params_t params{};
+  params.field_mask =
+      UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = reinterpret_cast<const ucp_address_t*>(peer.address.data());
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler = {[](void* lost, ucp_ep_h, ucs_status_t) { *static_cast<bool*>(lost) = true; }, &peer.lost};
+  HeldLog log;
+  const ucs_status_t status = ucp_ep_create(handle(), &params, &peer.endpoint);
+  if (status != UCS_OK) peer = {{}, nullptr, true};
+  // Only UCX can say why it has no way to a peer. Its other complaints are about one that has died.
+  if (status == UCS_ERR_UNREACHABLE) log.print();
+  has_new_sockets_ = true;
+}
+
+std::string Worker::transports(int rank) const {
+  ucp_ep_h endpoint = peers_[static_cast<std::size_t>(rank)].endpoint;
+  if (endpoint == nullptr || is_lost(rank)) return "";
+  // UCX 1.13 tells this only in print, with a line such as "lane[0]:  2:sysv/memory.0 md[2] -> ..." for each lane.
+  char* text = nullptr;
+  std::size_t length = 0;
+  FILE* stream = open_memstream(&text, &length);
+  if (stream == nullptr) return "";
+  ucp_ep_print_info(endpoint, stream);
+  std::fclose(stream);
+  const std::unique_ptr<char, void (*)(void*)> owner(text, std::free);
+  std::string names;
+  for (const char* lane = text; (lane = std::strstr(lane, "lane[")) != nullptr; ++lane) {
+    std::array<char, 32> name{};
+    if (std::sscanf(lane, "lane[%*d]: %*d:%31[^/\n]", name.data()) != 1 || names.find(name.data()) != std::string::npos)
+      continue;
+    names += (names.empty() ? "" : "+") + std::string(name.data());
+  }
+  return names;
+}
+
+// A key is the memory's address in its owner, then UCX's packed key.
+Transport::Mapping Worker::map(std::size_t size) {
+  HeldLog ignored;  // the caller does without
+  ucp_mem_map_params_t params{};
+  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS;
+  params.length = size;
+  params.flags = UCP_MEM_MAP_ALLOCATE;
+  ucp_mem_h memory = nullptr;
+  if (ucp_mem_map(context_.get(), &params, &memory) != UCS_OK) return {};
+  mapped_.push_back(memory);
+  ucp_mem_attr_t attributes{};
+  attributes.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS;
+  void* packed = nullptr;
+  std::size_t length = 0;
+  if (ucp_mem_query(memory, &attributes) != UCS_OK || ucp_rkey_pack(context_.get(), memory, &packed, &length) != UCS_OK)
+    return {};
+  ByteWriter key;
+  key.put(reinterpret_cast<std::uint64_t>(attributes.address));
+  key.append({static_cast<const std::byte*>(packed), length});
+  ucp_rkey_buffer_release(packed);
+  return {static_cast<std::byte*>(attributes.address), Bytes(key.view().begin(), key.view().end())};
+}
+
+std::byte* Worker::attach(int rank, ByteView key) {
+  HeldLog ignored;  // the caller does without
+  ByteReader reader(key);
+  const auto address = reader.get<std::uint64_t>();
+  ucp_ep_h peer = endpoint(rank);
+  ucp_rkey_h unpacked = nullptr;
+  if (peer == nullptr || ucp_ep_rkey_unpack(peer, reader.rest().data(), &unpacked) != UCS_OK) return nullptr;
+  attached_.push_back(unpacked);
+  void* data = nullptr;
+  return ucp_rkey_ptr(unpacked, address, &data) == UCS_OK ? static_cast<std::byte*>(data) : nullptr;
+}
+
+void Worker::sleep(std::chrono::milliseconds limit) {
+  if (ucp_worker_arm(handle()) != UCS_OK) {
+    // UCX has work that it cannot do yet, such as a send to a full queue, and no event will say when it can.
+    constexpr timespec kPause{0, 200'000};
+    if (ucp_worker_progress(handle()) == 0) nanosleep(&kPause, nullptr);
+    return;
+  }
+  pollfd event{event_fd_, POLLIN, 0};
+  poll(&event, 1, static_cast<int>(limit.count()));
+}
+
+void Worker::close_endpoints(std::uint32_t flags) noexcept {
+  HeldLog ignored;
+  for (ucp_rkey_h key : std::exchange(attached_, {})) ucp_rkey_destroy(key);
+  std::vector<void*> requests;
+  for (Peer& peer : peers_) {
+    if (peer.endpoint == nullptr) continue;
+    ucp_request_param_t params{};
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+    params.flags = peer.lost ? std::uint32_t{UCP_EP_CLOSE_FLAG_FORCE} : flags;
+    void* request = ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &params);
+    if (UCS_PTR_IS_PTR(request)) requests.push_back(request);
+    peer.lost = true;
+  }
+  const auto deadline = std::chrono::steady_clock::now() + kCloseLimit;
+  for (void* request : requests) {
+    while (ucp_request_check_status(request) == UCS_INPROGRESS && std::chrono::steady_clock::now() < deadline) {
+      if (ucp_worker_progress(handle()) == 0) sleep(std::chrono::milliseconds(1));
+    }
+    ucp_request_free(request);
+  }
+}
+
+}  // namespace dictcomm::detail

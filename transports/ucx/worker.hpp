@@ -1,0 +1,82 @@
+#pragma once
+#include <ucp/api/ucp.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <dictcomm/bytes.hpp>
+#include <dictcomm/detail/byte_stream.hpp>
+
+#include "transports/transport.hpp"
+#include "transports/ucx/guest.hpp"
+#include "transports/ucx/ucx_options.hpp"
+
+namespace dictcomm::detail {
+
+/// Owns a UCP context, its one worker and the endpoints to the other ranks.
+class Worker {
+ public:
+  /// Throws `bootstrap`.
+  explicit Worker(const UcxOptions& options);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  /// Delivers what was sent, for a bounded time.
+  ~Worker();
+
+  ucp_worker_h handle() const { return worker_.get(); }
+  Bytes address() const;
+  bool carries_cuda_memory() const;
+  /// Whether shared memory has run so low that peers on this host may have none in common with this worker.
+  bool lacks_shared_memory() const { return lacks_shared_memory_; }
+  void set_peers(std::vector<Bytes> addresses);
+
+  /// Connects at first use. Null once the peer is lost.
+  ucp_ep_h endpoint(int rank) {
+    Peer& peer = peers_[static_cast<std::size_t>(rank)];
+    if (peer.endpoint == nullptr && !peer.lost) connect(peer);
+    return peer.lost ? nullptr : peer.endpoint;
+  }
+  /// UCX opens sockets at the first message to or from a peer. Once all operations are done, settle() keeps those
+  /// from the programs that this one execs.
+  void expect(int rank) {
+    if (!std::exchange(peers_[static_cast<std::size_t>(rank)].heard, true)) has_new_sockets_ = true;
+  }
+  void settle() {
+    if (std::exchange(has_new_sockets_, false)) close_watched_on_exec(event_fd_);
+  }
+  bool is_lost(int rank) const { return peers_[static_cast<std::size_t>(rank)].lost; }
+  std::string transports(int rank) const;
+
+  Transport::Mapping map(std::size_t size);
+  std::byte* attach(int rank, ByteView key);
+
+  void sleep(std::chrono::milliseconds limit);
+  /// Drops every endpoint at once, failing whatever is in flight.
+  void disconnect() noexcept { close_endpoints(UCP_EP_CLOSE_FLAG_FORCE); }
+
+ private:
+  struct Peer {
+    Bytes address;
+    ucp_ep_h endpoint = nullptr;
+    bool lost = false;
+    bool heard = false;
+  };
+
+  ucs_status_t start(const UcxOptions& options, const std::string& unwanted);
+  void connect(Peer& peer);
+  void close_endpoints(std::uint32_t flags) noexcept;
+
+  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucp_cleanup};
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucp_worker_destroy};
+  int event_fd_ = -1;  // the worker's
+  bool has_new_sockets_ = false;
+  bool lacks_shared_memory_ = false;
+  std::vector<Peer> peers_;
+  std::vector<ucp_mem_h> mapped_;
+  std::vector<ucp_rkey_h> attached_;
+};
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,157 @@
+#include <algorithm>
+#include <future>
+
+#include "runtime/state.hpp"
+#include "serialization/value_access.hpp"
+#include "transports/quarantine.hpp"
+
+namespace dictcomm {
+
+template <class T>
+struct detail::Pending {
+  std::future<T> result;
+  std::function<void(std::string_view)> warn;
+  std::shared_ptr<std::atomic<bool>> has_warned_of_failure;
+  const unsigned forks = fork_count();
+
+  bool is_forked() const { return forks != fork_count(); }
+};
+
+namespace {
+
+using detail::Call;
+
+/// The work that was in the caller's stream at submission. The call waits for that much and then uses a stream of its
+/// own, so that it overlaps with what the caller queues meanwhile.
+class StreamMark {
+ public:
+  StreamMark(const Dict& dict, Stream stream) {
+    Device device;
+    if (!detail::any_tensor(dict, [&device](const Tensor& tensor) {
+          device = tensor.device();
+          return !device.is_host();
+        }))
+      return;
+    try {
+      gpu_ = &detail::Gpu::open(device.index());
+      event_ = std::make_shared<detail::DeviceEvent>(gpu_->api());
+      event_->record(stream);
+    } catch (const Error&) {
+      event_.reset();  // the call meets the same fault in the caller's stream, and tells all ranks
+    }
+  }
+
+  void await(Call& call, Stream& stream) const {
+    if (!event_) return;
+    call.exchange().wait_until([this] { return event_->is_done(); });
+    stream = gpu_->background_stream();
+  }
+
+ private:
+  detail::Gpu* gpu_ = nullptr;
+  std::shared_ptr<detail::DeviceEvent> event_;
+};
+
+}  // namespace
+
+template <class T>
+Future<T>::Future(std::unique_ptr<detail::Pending<T>> pending) : pending_(std::move(pending)) {}
+
+template <class T>
+Future<T>::Future(Future&& other) noexcept = default;
+
+template <class T>
+Future<T>& Future<T>::operator=(Future&& other) noexcept {
+  Future old(std::move(other));
+  std::swap(pending_, old.pending_);
+  return *this;
+}
+
+template <class T>
+Future<T>::~Future() {
+  if (!pending_) return;
+  if (pending_->is_forked()) {
+    detail::keep_forever(std::move(pending_));
+    return;
+  }
+  try {
+    pending_->result.get();
+  } catch (const Error& error) {
+    // Every call after a fatal error has that same one.
+    if (error.recoverable() || !pending_->has_warned_of_failure->exchange(true))
+      pending_->warn(std::string("nobody took the result of ") + error.what());
+  } catch (...) {
+    pending_->warn("an async call whose result nobody took has failed");
+  }
+}
+
+template <class T>
+T Future<T>::get() {
+  if (!pending_) throw Error(Errc::invalid_argument, "this future's result has been taken, or it has been moved from");
+  if (pending_->is_forked())
+    throw Error(Errc::invalid_argument, "this future belongs to the parent of this forked process; use it there");
+  return std::exchange(pending_, nullptr)->result.get();
+}
+
+template <class T>
+bool Future<T>::wait_for(std::chrono::milliseconds time) const {
+  constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);  // the clock counts nanoseconds in 64 bits
+  return !pending_ || pending_->is_forked() ||
+         pending_->result.wait_for(std::clamp(time, {}, kLongest)) == std::future_status::ready;
+}
+
+template class Future<Reduced>;
+template class Future<Contributions>;
+template class Future<std::vector<Dict>>;
+
+template <class T, class Job>
+Future<T> Communicator::submit(Job job) {
+  State& self = own_state();
+  // The job lets go of its inputs before the result is ready, so that no tensor's owner is released after get().
+  const auto task = std::make_shared<std::packaged_task<T()>>([&self, job = std::move(job)]() mutable {
+    Job once = std::move(job);
+    return once(self);
+  });
+  auto pending = std::make_unique<detail::Pending<T>>();
+  pending->result = task->get_future();
+  pending->warn = self.exchange.world().warn;
+  pending->has_warned_of_failure = self.has_warned_of_failure;
+  if (!self.queue) self.queue = std::make_unique<detail::CallQueue>();
+  self.queue->submit([task] { (*task)(); });
+  return Future<T>(std::move(pending));
+}
+
+Future<Reduced> Communicator::all_reduce_async(Dict dict, const ReduceOptions& given, CallSite site) {
+  own_state();
+  StreamMark mark(dict, given.stream);
+  return submit<Reduced>([dict = std::move(dict), options = given, mark, site](State& self) mutable {
+    return self.run(State::identity_of(options, false), options, site, [&](Call& call) {
+      mark.await(call, options.stream);
+      return self.all_reduce(call, dict, options);
+    });
+  });
+}
+
+Future<Contributions> Communicator::all_reduce_in_place_async(Dict& dict, const ReduceOptions& given, CallSite site) {
+  own_state();
+  StreamMark mark(dict, given.stream);
+  return submit<Contributions>([&dict, options = given, mark, site](State& self) mutable {
+    return self.run(State::identity_of(options, true), options, site, [&](Call& call) {
+      mark.await(call, options.stream);
+      return self.all_reduce_in_place(call, dict, options);
+    });
+  });
+}
+
+Future<std::vector<Dict>> Communicator::all_gather_async(Dict dict, const GatherOptions& given, CallSite site) {
+  own_state();
+  StreamMark mark(dict, given.stream);
+  return submit<std::vector<Dict>>([dict = std::move(dict), options = given, mark, site](State& self) mutable {
+    return self.run({detail::CallKind::all_gather, options.label}, options, site, [&](Call& call) {
+      mark.await(call, options.stream);
+      return self.gather(call, dict, options);
+    });
+  });
+}
+
+}  // namespace dictcomm

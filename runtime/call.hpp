@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <dictcomm/options.hpp>
+
+#include "runtime/exchange.hpp"
+
+namespace dictcomm::detail {
+
+enum class CallKind : std::uint8_t {
+  all_reduce,
+  all_reduce_in_place,
+  all_gather,
+  all_gather_object,
+  gather,
+  broadcast,
+  agree,
+  barrier,
+  broadcast_in_place,
+  split,
+  join
+};
+
+inline bool is_broadcast(CallKind kind) { return kind == CallKind::broadcast || kind == CallKind::broadcast_in_place; }
+
+/// What must be equal on all ranks.
+struct CallIdentity {
+  CallKind kind;
+  std::string_view label;
+  int root = 0;
+  std::optional<Missing> missing{};
+  NonFinite non_finite = NonFinite::propagate;
+};
+
+/// Ranks that gave the same answer to Call::poll.
+struct Group {
+  std::string answer;
+  std::vector<int> ranks;
+};
+
+/// "A on ranks 0-2 but B on rank 3".
+std::string contrast(const std::vector<Group>& groups);
+/// The ranks of all groups but `except`, ascending.
+std::vector<int> members(const std::vector<Group>& groups, const Group* except = nullptr);
+/// The ranks outside the largest group; of equally large ones, the first.
+std::vector<int> dissenters(const std::vector<Group>& groups);
+
+/// One collective call. Whatever its kind, it opens with the same exchange, which is how a barrier can meet an
+/// all-reduce and say so. All that follows must branch only on what all ranks know.
+class Call {
+ public:
+  Call(Exchange& exchange, ByteWriter& note, const CallIdentity& identity, const Timeout& timeout,
+       std::string_view refusal, CallSite site);
+
+  Exchange& exchange() const { return exchange_; }
+  const CallIdentity& identity() const { return identity_; }
+
+  /// Runs `describe(note)`, which appends this rank's payload, and exchanges the notes as Exchange::combine does.
+  /// Gives the payloads, aligned to 16 bytes. Throws on all ranks if their calls differ or `describe` threw on any.
+  /// In a direct exchange, `meanwhile()` runs while the notes travel.
+  template <class Describe, class MergeNotes, class Meanwhile = void (*)()>
+  std::span<const ByteView> open(
+      Describe&& describe, const MergeNotes& merge, Meanwhile&& meanwhile = [] {}) {
+    try {
+      begin_note();
+      describe(note_);
+    } catch (...) {
+      record_fault();
+    }
+    std::span<const ByteView> notes;
+    if (exchange_.is_direct()) {
+      exchange_.post_note(note_.view());
+      if (fault_.empty()) meanwhile();
+      notes = exchange_.await_notes();
+    } else {
+      notes = merge_notes(merge);
+    }
+    if (read_headers(notes) != 0) [[unlikely]]
+      notes = resolve_trouble(notes, merge);
+    return std::span(payloads_).first(notes.size());
+  }
+
+  /// For a call of join(), before open(): takes on the identity of the others' call, unless all have joined.
+  const CallIdentity& follow();
+  bool has_joined() const { return has_joined_; }
+  /// The ranks that are not following. Known after open().
+  int active_ranks() const { return exchange_.size() - joined_ranks_; }
+
+  /// Ends a call that has left the ranks in step.
+  void finish(std::string_view error = {}) {
+    exchange_.deadline().finish();
+    if (exchange_.world().journal) record(error);
+  }
+  /// Tells the journal, if there is one, that the call has ended.
+  void record(std::string_view error) const;
+
+  /// Collects each rank's answer, leaving out empty ones. Groups are in the order of their lowest ranks.
+  std::vector<Group> poll(std::string_view answer);
+  /// Ends the call with a recoverable error. All ranks call this, with the same arguments.
+  [[noreturn]] void reject(Errc code, const std::string& why, std::vector<int> ranks);
+  /// Whether the exception in flight comes from reject(), and so has left the ranks in step.
+  bool was_rejected() const { return rejected_; }
+  /// Such as `all_reduce #17 "train" (train.cpp:88)`.
+  std::string title() const { return title(site_text()); }
+
+ private:
+  void begin_note();
+  void record_fault();
+  std::span<const ByteView> merge_notes(const Merge& merge);
+  std::uint64_t read_headers(std::span<const ByteView> notes);
+  std::span<const ByteView> resolve_trouble(std::span<const ByteView> notes, const Merge& merge);
+  void meet_joined_ranks();
+  [[noreturn]] void reject_mismatch(std::string_view remedy);
+  [[noreturn]] void reject_fault();
+  std::string site_text() const;
+  std::string title(const std::string& site) const;
+
+  Exchange& exchange_;
+  ByteWriter& note_;
+  CallIdentity identity_;
+  std::string followed_label_;
+  bool has_joined_ = false;
+  int joined_ranks_ = 0;
+  const Timeout timeout_;
+  const std::string_view refusal_;
+  const CallSite site_;
+  const std::uint64_t number_;
+  std::string fault_;                     // its Errc in one byte, then its message
+  std::vector<std::string> sites_;        // of all ranks, from the last poll
+  union {                                 // so that no call pays for clearing it
+    ByteView payloads_[kMaxDirectRanks];  // NOLINT(readability-identifier-naming)
+  };
+  bool rejected_ = false;
+};
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,55 @@
+// Starting, finding and ending child processes.
+#pragma once
+#include <sys/types.h>
+
+#include <csignal>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "transports/bootstrap/file_descriptor.hpp"
+
+namespace dictcomm::detail {
+
+/// A system call's result. Throws std::system_error if it is negative.
+int checked(int result, const char* call);
+
+/// One line on stderr, written at once so that the ranks' output cannot split it.
+void report(std::string_view text);
+
+struct Pipe {
+  Pipe();
+  FileDescriptor read_end;
+  FileDescriptor write_end;
+};
+
+struct SpawnOptions {
+  std::vector<std::string> command;
+  std::vector<std::pair<const char*, std::string>> variables;  // beyond those of this process
+  bool keeps_stdin;
+  sigset_t signal_mask;
+};
+struct Spawned {
+  pid_t pid;
+  int exec_error;  // an errno, or 0 if the program is running
+};
+/// Starts a child, which the kernel kills if this process dies.
+Spawned spawn(SpawnOptions options);
+
+/// From now on, a descendant whose parent ends becomes a child of this process.
+void adopt_orphans();
+/// The children that have not been reaped. Unlike the ids of other processes, theirs cannot be reused meanwhile.
+std::set<pid_t> children();
+/// Kills and reaps children, and then the orphans that they leave, until only `spared` remain.
+void kill_descendants(const std::set<pid_t>& spared);
+
+/// "SIGTERM"
+std::string signal_name(int signal);
+/// From a wait status: "exited with code 3" or "was killed by SIGKILL".
+std::string describe_end(int status);
+/// From a wait status, as a shell has it: the exit code, or 128 + the signal.
+int exit_code(int status);
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,213 @@
+
+#include <fmt/format.h>
+
+#include <dictcomm/communicator.hpp>
+
+#include "runtime/overwrite.hpp"
+#include "runtime/schema.hpp"
+#include "runtime/split.hpp"
+#include "runtime/state.hpp"
+#include "serialization/describe.hpp"
+#include "serialization/tensor_access.hpp"
+#include "transports/bootstrap/interruption.hpp"
+#include "transports/quarantine.hpp"
+
+namespace dictcomm {
+
+using detail::ByteWriter;
+using detail::Call;
+using detail::CallKind;
+
+namespace {
+
+/// Loading runs the caller's code too, so the ranks compare notes on how it went.
+void load_objects(Call& call, const std::vector<Dict>& all, const Key& key,
+                  const std::function<void(detail::ByteView)>& load) {
+  ByteWriter fault;
+  for (int rank = 0; rank < std::ssize(all) && fault.size() == 0; ++rank) {
+    const auto& tensor = all[rank].at(key).as<Tensor>();
+    try {
+      load({detail::data_of(tensor), tensor.byte_size()});
+    } catch (const std::exception& error) {
+      fault.put(rank);
+      fault.put_text(error.what());
+    }
+  }
+  for (const detail::ByteView theirs : call.exchange().share(fault.view())) {
+    if (theirs.empty()) continue;
+    detail::ByteReader reader(theirs);
+    const int rank = reader.get<int>();
+    call.reject(Errc::invalid_argument, fmt::format("loading the object of rank {} threw: {}", rank, reader.get_text()),
+                {rank});
+  }
+}
+
+void barrier_of(Call& call) {
+  call.open([](ByteWriter& /*note*/) {}, detail::concatenate);
+}
+
+}  // namespace
+
+Communicator::Communicator(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Communicator::Communicator(Communicator&& other) noexcept = default;
+Communicator& Communicator::operator=(Communicator&& other) noexcept {
+  Communicator old(std::move(other));
+  std::swap(state_, old.state_);
+  return *this;
+}
+
+Communicator::~Communicator() {
+  if (!state_) return;
+  // A child shares UCX's memory and sockets with its parent, so closing anything would break them there.
+  if (state_->is_forked()) {
+    detail::keep_forever(std::move(state_));
+  } else if (std::uncaught_exceptions() > state_->exceptions) {
+    state_->abort(Error(Errc::peer_aborted,
+                        state_->name() + " left because of an exception; its own output should say which", {rank()}));
+  }
+}
+
+void Communicator::abort(std::string_view reason) {
+  own_state().abort(Error(Errc::peer_aborted, state().name() + " aborted: " + detail::quote(reason), {rank()}));
+}
+
+Communicator Communicator::connect(const Config& config) {
+  return Communicator(std::make_unique<State>(detail::connect_world(config)));
+}
+
+Communicator::State& Communicator::state() const {
+  if (!state_) throw Error(Errc::invalid_argument, "this communicator has been moved from");
+  return *state_;
+}
+
+Communicator::State& Communicator::own_state() const {
+  if (!state().is_forked()) return *state_;
+  throw Error(Errc::invalid_argument,
+              "this communicator belongs to the parent of this forked process; make the call there");
+}
+
+Communicator::State& Communicator::idle_state() const {
+  if (!own_state().queue) return *state_;
+  if (state_->queue->is_own_thread())
+    throw Error(Errc::invalid_argument, "a call was made inside an async one, such as from Config::on_warning");
+  const auto& interrupted = state_->exchange.world().interrupted;
+  while (!state_->queue->drain_for(detail::kInterruptionPeriod)) {  // each async call has a deadline
+    if (interrupted && interrupted()) state_->abort(state_->exchange.world().interruption());
+  }
+  return *state_;
+}
+
+int Communicator::rank() const { return state().exchange.rank(); }
+int Communicator::size() const { return state().exchange.size(); }
+int Communicator::local_rank() const { return state().exchange.world().local_rank; }
+Stats Communicator::stats() const {
+  const bool is_inside_a_call = own_state().queue && state_->queue->is_own_thread();
+  Stats stats = (is_inside_a_call ? *state_ : idle_state()).exchange.stats();
+  stats.device_paths = state_->devices.paths();
+  return stats;
+}
+
+Reduced Communicator::all_reduce(const Dict& dict, const ReduceOptions& options, CallSite site) {
+  return idle_state().run(State::identity_of(options, false), options, site,
+                          [&](Call& call) { return state_->all_reduce(call, dict, options); });
+}
+
+Value Communicator::reduce_one(Value number, const ReduceOptions& options, CallSite site) {
+  const Key key = "value";
+  Dict dict;
+  dict[key] = std::move(number);
+  return std::move(all_reduce(dict, options, site).values[key]);
+}
+
+Contributions Communicator::all_reduce_in_place(Dict& dict, const ReduceOptions& options, CallSite site) {
+  return idle_state().run(State::identity_of(options, true), options, site,
+                          [&](Call& call) { return state_->all_reduce_in_place(call, dict, options); });
+}
+
+std::vector<Dict> Communicator::all_gather(const Dict& dict, const GatherOptions& options, CallSite site) {
+  return idle_state().run({CallKind::all_gather, options.label}, options, site,
+                          [&](Call& call) { return state_->gather(call, dict, options); });
+}
+
+std::vector<Dict> Communicator::gather(const Dict& dict, int root, const GatherOptions& options, CallSite site) {
+  return idle_state().run({CallKind::gather, options.label, root}, options, site,
+                          [&](Call& call) { return state_->gather(call, dict, options); });
+}
+
+Dict Communicator::broadcast(const Dict& dict, int root, const GatherOptions& options, CallSite site) {
+  return idle_state().run({CallKind::broadcast, options.label, root}, options, site,
+                          [&](Call& call) { return std::move(state_->gather(call, dict, options).front()); });
+}
+
+void Communicator::broadcast_in_place(Dict& dict, int root, const GatherOptions& options, CallSite site) {
+  idle_state().run({CallKind::broadcast_in_place, options.label, root}, options, site, [&](Call& call) {
+    detail::overwrite_from_root(call, state_->gatherer, state_->devices, dict, options.stream);
+  });
+}
+
+void Communicator::gather_objects(const std::type_info& type, const std::function<void(ByteWriter&)>& save,
+                                  const std::function<void(detail::ByteView)>& load, const CallOptions& options,
+                                  CallSite site) {
+  idle_state().run({CallKind::all_gather_object, options.label}, options, site, [&](Call& call) {
+    // As a tensor under its type's name, a large object travels from where it was serialized.
+    const Key key = type.name();
+    ByteWriter bytes;
+    Dict mine;
+    const auto input = [&]() -> const Dict& {
+      save(bytes);
+      mine[key] = Tensor::view(bytes.data(), DType::u8, {bytes.size()});
+      return mine;
+    };
+    const std::vector<Dict> all = state_->gatherer.run(call, input, {});
+    if (!std::all_of(all.begin(), all.end(), [&key](const Dict& dict) { return dict.contains(key); })) {
+      const auto groups = call.poll(detail::demangle(type.name()));
+      call.reject(Errc::schema_mismatch, "the object is " + detail::contrast(groups) + "; pass one type on all ranks",
+                  detail::dissenters(groups));
+    }
+    load_objects(call, all, key, load);
+  });
+}
+
+Schema Communicator::agree(const Dict& dict, const CallOptions& options, CallSite site) {
+  return idle_state().run({CallKind::agree, options.label}, options, site,
+                          [&](Call& call) { return detail::agree(call, dict); });
+}
+
+void Communicator::barrier(const CallOptions& options, CallSite site) {
+  idle_state().run({CallKind::barrier, options.label}, options, site, barrier_of);
+}
+
+Communicator Communicator::split(int color, const CallOptions& options, CallSite site) {
+  std::unique_ptr<State> group;
+  idle_state().run({CallKind::split, options.label}, options, site, [&](Call& call) {
+    detail::split(call, color, options.timeout, state_->devices.bound(),
+                  [&group](detail::World world) { group = std::make_unique<State>(std::move(world)); });
+  });
+  return Communicator(std::move(group));
+}
+
+void Communicator::join(const CallOptions& options, CallSite site) {
+  State& self = idle_state();
+  const auto follow = [&self](Call& call) {
+    // The calls followed may all be too quick for any wait to ask.
+    call.exchange().deadline().check_interruption(detail::Deadline::Clock::now());
+    const detail::CallIdentity& theirs = call.follow();
+    const ReduceOptions weightless{.weight = 0, .missing = theirs.missing, .non_finite = theirs.non_finite};
+    Dict none;
+    // clang-format off
+    switch (theirs.kind) {
+      case CallKind::all_reduce: self.all_reduce(call, none, weightless); break;
+      case CallKind::all_reduce_in_place: self.all_reduce_in_place(call, none, weightless); break;
+      case CallKind::broadcast_in_place: detail::overwrite_from_root(call, self.gatherer, self.devices, none, {}); break;
+      case CallKind::agree: detail::agree(call, none); break;
+      case CallKind::barrier: case CallKind::join: barrier_of(call); break;
+      default: self.gather(call, none, {});
+    }
+    // clang-format on
+    return theirs.kind;
+  };
+  // Each turn is one call of the others, and has a deadline.
+  while (self.run({CallKind::join, options.label}, options, site, follow) != CallKind::join) continue;
+}
+
+}  // namespace dictcomm

@@ -1,0 +1,171 @@
+#include "runtime/device/staging.hpp"
+
+#include <algorithm>
+
+namespace dictcomm::detail {
+
+Staging::Staging(Exchange& exchange, Gpu* gpu)
+    : exchange_(exchange),
+      gpu_(gpu),
+      chunk_bytes_(round_up(4 * exchange.settings().piece_bytes / (exchange.size() - 1) + 1, 256)),
+      box_bytes_(kSlots * chunk_bytes_ * (exchange.size() - 1)),
+      peer_outboxes_(exchange.size()),
+      mapped_by_(exchange.size()) {
+  map_outboxes();
+  if (gpu == nullptr) return;
+  if (outbox_ == nullptr) outbox_ = (own_outbox_ = gpu->pinned(box_bytes_)).get();
+  out_stream_.emplace(gpu->api());
+  in_stream_.emplace(gpu->api());
+  for (std::size_t slot = 0; slot < kSlots; ++slot) {
+    copied_out_.emplace_back(gpu->api());
+    copied_in_.emplace_back(gpu->api());
+  }
+  const auto pin = [this](const std::byte* box) {
+    auto* data = const_cast<std::byte*>(box);
+    if (box != nullptr && box != own_outbox_.get() && gpu_->api().pin({data, box_bytes_})) pinned_.push_back(data);
+  };
+  pin(outbox_);
+  std::for_each(peer_outboxes_.begin(), peer_outboxes_.end(), pin);
+}
+
+Staging::~Staging() {
+  // After a failure, copies of ours may be under way. Their streams wait for nothing else, so this takes milliseconds.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  try {
+    for (const auto* events : {&copied_out_, &copied_in_}) {
+      for (const DeviceEvent& event : *events) {
+        while (!event.is_done() && std::chrono::steady_clock::now() < deadline) sched_yield();
+      }
+    }
+  } catch (const Error&) {
+    return;  // a device that has failed copies nothing more
+  }
+  for (std::byte* data : pinned_) gpu_->api().unpin(data);
+}
+
+void Staging::map_outboxes() {
+  const World& world = exchange_.world();
+  const auto is_neighbour = [&world](int rank) {
+    return rank != world.rank && world.hosts[rank] == world.hosts[world.rank];
+  };
+  Transport::Mapping mine;
+  if (gpu_ != nullptr && std::ranges::count(world.hosts, world.hosts[world.rank]) > 1)
+    mine = world.transport->map(box_bytes_);
+  outbox_ = mine.data;
+  const std::vector<ByteView> keys = exchange_.share(mine.key);
+  ByteWriter attached;
+  for (int peer = 0; peer < world.size; ++peer) {
+    if (is_neighbour(peer) && !keys[peer].empty()) peer_outboxes_[peer] = world.transport->attach(peer, keys[peer]);
+    if (peer_outboxes_[peer] != nullptr) attached.put(peer);
+  }
+  int peer = 0;
+  for (const ByteView theirs : exchange_.share(attached.view())) {
+    for (ByteReader reader(theirs); reader.left() != 0;)
+      mapped_by_[peer] = reader.get<int>() == world.rank || mapped_by_[peer];
+    ++peer;
+  }
+}
+
+void Staging::transfer(DeviceMessages sends, DeviceMessages receives) {
+  std::size_t longest = 0;
+  for (const DeviceMessages messages : {sends, receives}) {
+    for (const DeviceMessage& message : messages) longest = std::max(longest, message.bytes.size());
+  }
+  if (longest == 0) return;
+  lanes_.clear();
+  for (const DeviceMessage& message : sends)
+    lanes_.push_back(message.bytes.data() == sends[0].bytes.data() ? 0 : lanes_.size());
+  tokens_.resize(receives.size());
+
+  const std::size_t chunks = (longest + chunk_bytes_ - 1) / chunk_bytes_;
+  if (!sends.empty()) copy_out(sends, 0);
+  for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
+    if (!sends.empty()) {
+      if (chunk + 1 < chunks) copy_out(sends, chunk + 1);
+      await(copied_out_[chunk % kSlots]);
+    }
+    if (gpu_ != nullptr && chunk >= 2) await(copied_in_[(chunk - 2) % kSlots]);
+    exchange_.release();
+    post(sends, receives, chunk);
+    post_acknowledgements(sends, receives, chunk);
+    exchange_.wait();
+    copy_in(receives, chunk);
+  }
+  if (gpu_ != nullptr) await(copied_in_[(chunks - 1) % kSlots]);
+  exchange_.release();
+  post_acknowledgements(sends, receives, std::nullopt);
+  exchange_.wait();
+}
+
+std::span<std::byte> Staging::chunk_of(const DeviceMessage& message, std::size_t chunk) const {
+  const std::span<std::byte> rest = message.bytes.subspan(std::min(chunk * chunk_bytes_, message.bytes.size()));
+  return rest.first(std::min(chunk_bytes_, rest.size()));
+}
+
+void Staging::copy_out(DeviceMessages sends, std::size_t chunk) {
+  for (std::size_t i = 0; i < sends.size(); ++i) {
+    const std::span<std::byte> bytes = chunk_of(sends[i], chunk);
+    if (lanes_[i] == i && !bytes.empty())
+      gpu_->api().copy(outbox_ + offset(i, chunk), bytes.data(), bytes.size(), out_stream_->get());
+  }
+  copied_out_[chunk % kSlots].record(out_stream_->get());
+}
+
+void Staging::post(DeviceMessages sends, DeviceMessages receives, std::size_t chunk) {
+  for (std::size_t i = 0; i < sends.size(); ++i) {
+    const ByteView bytes(outbox_ + offset(lanes_[i], chunk), chunk_of(sends[i], chunk).size());
+    if (bytes.empty()) continue;
+    exchange_.send(sends[i].peer,
+                   std::array{mapped_by_[sends[i].peer] ? std::as_bytes(std::span(&lanes_[i], 1)) : bytes});
+  }
+  for (std::size_t i = 0; i < receives.size(); ++i) {
+    const int peer = receives[i].peer;
+    const std::span<std::byte> bytes = chunk_of(receives[i], chunk);
+    if (bytes.empty()) continue;
+    if (peer_outboxes_[peer] != nullptr) {
+      exchange_.fetch(peer, sizeof(std::uint64_t), tokens_[i]);
+    } else if (gpu_ == nullptr) {
+      exchange_.receive(peer, bytes, receives[i].owner);
+    } else {
+      if (!inbox_) inbox_ = gpu_->pinned(box_bytes_);
+      exchange_.receive(peer, {inbox_.get() + offset(i, chunk), bytes.size()}, inbox_);
+    }
+  }
+}
+
+void Staging::copy_in(DeviceMessages receives, std::size_t chunk) {
+  for (std::size_t i = 0; i < receives.size(); ++i) {
+    const std::byte* const outbox = peer_outboxes_[receives[i].peer];
+    const std::span<std::byte> bytes = chunk_of(receives[i], chunk);
+    if (bytes.empty() || (outbox == nullptr && gpu_ == nullptr)) continue;
+    const std::uint64_t lane = outbox != nullptr ? ByteReader(tokens_[i]).get<std::uint64_t>() : i;
+    if (lane + 1 >= peer_outboxes_.size()) throw_corrupt("a staged chunk lies outside its sender's memory");
+    const std::byte* from = (outbox != nullptr ? outbox : inbox_.get()) + offset(lane, chunk);
+    if (gpu_ != nullptr) {
+      gpu_->api().copy(bytes.data(), from, bytes.size(), in_stream_->get());
+    } else {
+      std::memcpy(bytes.data(), from, bytes.size());
+    }
+  }
+  if (gpu_ != nullptr) copied_in_[chunk % kSlots].record(in_stream_->get());
+}
+
+/// Tells each sender whose outbox is read directly that all chunks up to `chunk` - 2 have been; without one, that all
+/// have.
+void Staging::post_acknowledgements(DeviceMessages sends, DeviceMessages receives, std::optional<std::size_t> chunk) {
+  static constexpr std::byte kRead[1]{};
+  const auto is_live = [&](const DeviceMessage& message) { return !chunk_of(message, chunk.value_or(0)).empty(); };
+  for (const DeviceMessage& message : receives) {
+    if (is_live(message) && peer_outboxes_[message.peer] != nullptr)
+      exchange_.send(message.peer, std::array{ByteView(kRead)});
+  }
+  for (const DeviceMessage& message : sends) {
+    if (is_live(message) && mapped_by_[message.peer]) exchange_.fetch(message.peer, sizeof kRead, acknowledgement_);
+  }
+}
+
+void Staging::await(const DeviceEvent& event) {
+  exchange_.wait_until([&event] { return event.is_done(); });
+}
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,71 @@
+#pragma once
+#include <cstddef>
+#include <deque>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "runtime/exchange.hpp"
+#include "transports/device/gpu.hpp"
+
+namespace dictcomm::detail {
+
+/// Device memory to send to a peer or receive from it: aligned to 16 bytes, a multiple of that long, and with no work
+/// pending on it. A rank with no device receives into host memory.
+struct DeviceMessage {
+  int peer;
+  std::span<std::byte> bytes;
+  Memory owner;
+};
+using DeviceMessages = std::span<const DeviceMessage>;
+
+/// Moves device memory through pinned host memory, in chunks, so that the copies on both sides overlap. A peer on this
+/// host maps the sender's pinned memory and reads it from there; others are sent each chunk.
+class Staging {
+ public:
+  /// All ranks call this together. `gpu` is null on one without a device.
+  Staging(Exchange& exchange, Gpu* gpu);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  /// Must come before the exchange is abandoned, which takes the mapped memory away.
+  ~Staging();
+
+  /// At most one message each way for a peer, which must make the matching call.
+  void transfer(DeviceMessages sends, DeviceMessages receives);
+  bool is_mapped_by(int peer) const { return mapped_by_[peer]; }
+
+ private:
+  // In round k a sender fills the slot of chunk k + 1, and has heard that chunk k - 3 has been read.
+  static constexpr std::size_t kSlots = 4;
+
+  void map_outboxes();
+  std::size_t offset(std::size_t lane, std::size_t chunk) const {
+    return (lane * kSlots + chunk % kSlots) * chunk_bytes_;
+  }
+  std::span<std::byte> chunk_of(const DeviceMessage& message, std::size_t chunk) const;
+  void copy_out(DeviceMessages sends, std::size_t chunk);
+  void post(DeviceMessages sends, DeviceMessages receives, std::size_t chunk);
+  void copy_in(DeviceMessages receives, std::size_t chunk);
+  void post_acknowledgements(DeviceMessages sends, DeviceMessages receives, std::optional<std::size_t> chunk);
+  void await(const DeviceEvent& event);
+
+  Exchange& exchange_;
+  Gpu* gpu_;
+  std::size_t chunk_bytes_;
+  std::size_t box_bytes_;  // a lane of kSlots chunks for each peer
+  std::byte* outbox_ = nullptr;
+  Memory own_outbox_;  // where it could not be mapped memory
+  Memory inbox_;
+  std::vector<const std::byte*> peer_outboxes_;  // null where unmapped
+  std::vector<bool> mapped_by_;
+  std::vector<std::byte*> pinned_;
+  std::optional<DeviceStream> out_stream_;
+  std::optional<DeviceStream> in_stream_;
+  std::deque<DeviceEvent> copied_out_;
+  std::deque<DeviceEvent> copied_in_;
+  std::vector<std::uint64_t> lanes_;  // of each send; equal messages share one
+  std::vector<ByteView> tokens_;      // of each receive: the sender's lane
+  ByteView acknowledgement_;
+};
+
+}  // namespace dictcomm::detail

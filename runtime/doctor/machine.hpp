@@ -1,0 +1,10 @@
+#pragma once
+#include "runtime/doctor/report.hpp"
+#include "transports/device/gpu.hpp"
+
+namespace dictcomm::detail::doctor {
+
+/// What this process can learn alone. `gpu` is null if it has none.
+RankFacts inspect_machine(Gpu* gpu, const UcxOptions& options);
+
+}  // namespace dictcomm::detail::doctor

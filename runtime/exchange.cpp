@@ -1,0 +1,199 @@
+#include "runtime/exchange.hpp"
+
+#include <fmt/format.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "transports/mapped/mapped_transport.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using Progress = Transport::Progress;
+
+constexpr int kSpins = 200;
+// A note in mapped memory is written once and read where it lies, so far more can ride there.
+constexpr std::size_t kMappedRideFactor = 16;
+constexpr auto kYieldFor = 1ms;
+
+}  // namespace
+
+void concatenate(ByteView left, ByteView right, ByteWriter& out) {
+  out.append(left);
+  out.append(right);
+}
+
+Exchange::Exchange(World world)
+    : world_(std::move(world)),
+      direct_(static_cast<std::uint64_t>(size()) <= std::min<std::uint64_t>(settings().direct_ranks, kMaxDirectRanks)),
+      ride_bytes_(settings().ride_bytes),
+      spins_(world_.is_crowded ? 1 : kSpins),
+      levels_(tree_levels(rank(), size())) {
+  deadline_.start(0, "", "", world_.settings.connect_timeout);
+  try {
+    synchronise();
+    map_memory();
+  } catch (const Error& error) {
+    abandon(error);
+    throw Error(error.code() == Errc::timeout ? Errc::bootstrap : error.code(),
+                fmt::format("connect: {}", error.what()), error.ranks());
+  }
+  deadline_.finish();
+  totals_ = {};
+}
+
+/// Moves to mapped memory if every rank can reach every other's. Otherwise all stay with messages.
+void Exchange::map_memory() {
+  if (size() == 1 || !world_.ucx_options().single_host || static_cast<std::uint64_t>(size()) > settings().mapped_ranks)
+    return;
+  const Transport::Mapping mine = map_mailboxes(*world_.transport, size());
+  const std::vector<ByteView> keys = share(mine.key);
+  std::vector<std::byte*> mailboxes;
+  mailboxes.reserve(size());
+  for (int peer = 0; peer < size(); ++peer) {
+    mailboxes.push_back(peer == rank()       ? mine.data
+                        : keys[peer].empty() ? nullptr
+                                             : world_.transport->attach(peer, keys[peer]));
+  }
+  const std::vector<ByteView> troubles = share(bytes_of(std::ranges::count(mailboxes, nullptr) == 0 ? "" : "unmapped"));
+  if (!std::ranges::all_of(troubles, &ByteView::empty)) return;
+  world_.transport = make_mapped_transport(std::move(world_.transport), rank(), mailboxes);
+  is_mapped_ = true;
+  if (direct_) ride_bytes_ = std::min(ride_bytes_, SIZE_MAX / kMappedRideFactor) * kMappedRideFactor / (size() - 1);
+}
+
+Stats Exchange::stats() const {
+  Stats stats = totals_;
+  for (int peer = 0; peer < size(); ++peer)
+    stats.paths.push_back(peer == rank() ? "self" : world_.transport->path(peer));
+  return stats;
+}
+
+void Exchange::post_note(ByteView note) {
+  release();
+  notes_[rank()] = note;
+  totals_.messages_sent += size() - 1;
+  totals_.bytes_sent += (size() - 1) * note.size();
+  if (world_.transport) world_.transport->swap_notes(rank(), note, std::span(notes_).first(size()));
+}
+
+std::span<const ByteView> Exchange::await_notes() {
+  wait();
+  for (int peer = 0; peer < size(); ++peer) totals_.bytes_received += peer != rank() ? notes_[peer].size() : 0;
+  return std::span(notes_).first(size());
+}
+
+std::span<const ByteView> Exchange::combine(ByteView note, const Merge& merge) {
+  if (direct_) {
+    post_note(note);
+    return await_notes();
+  }
+  release();
+  for (std::size_t i = 0; i < levels_.size(); ++i) {
+    const Level& level = levels_[i];
+    ByteView theirs;
+    if (level.paired) send_note(level.source, note);
+    world_.transport->fetch_note(level.source, theirs);
+    wait();
+    totals_.bytes_received += theirs.size();
+    if (!level.forward_to.empty()) {
+      for (const int peer : level.forward_to) send_note(peer, theirs);
+      wait();
+    }
+    ByteWriter& out = merged_[i % 2];
+    out.clear();
+    level.on_left ? merge(note, theirs, out) : merge(theirs, note, out);
+    note = out.view();
+    release();
+  }
+  notes_[0] = note;
+  return std::span(notes_).first(1);
+}
+
+std::vector<ByteView> Exchange::share(ByteView bytes) {
+  shared_.clear();
+  shared_.put_block(bytes);
+  std::vector<ByteView> all;
+  for (const ByteView note : combine(shared_.view(), concatenate)) {
+    for (ByteReader reader(note); reader.left() != 0;) all.push_back(reader.get_block());
+  }
+  if (std::ssize(all) != size()) throw_corrupt("a message does not speak for all ranks");
+  return all;
+}
+
+void Exchange::send_note(int peer, ByteView note) {
+  ++totals_.messages_sent;
+  totals_.bytes_sent += note.size();
+  world_.transport->send_note(peer, note);
+}
+
+void Exchange::send(int peer, std::span<const ByteView> parts) {
+  ++totals_.messages_sent;
+  for (const ByteView part : parts) totals_.bytes_sent += part.size();
+  world_.transport->send(peer, parts);
+}
+
+void Exchange::receive(int peer, std::span<std::byte> into, std::shared_ptr<const void> owner) {
+  totals_.bytes_received += into.size();
+  reads_peer_memory_ = !is_mapped_;
+  world_.transport->receive(peer, into, std::move(owner));
+}
+
+void Exchange::fetch(int peer, std::size_t size, ByteView& view) {
+  totals_.bytes_received += size;
+  reads_peer_memory_ = !is_mapped_;
+  world_.transport->fetch(peer, size, view);
+}
+
+void Exchange::wait() {
+  if (!world_.transport) return;
+  ++totals_.rounds;
+  int spins = 0;
+  while (spins < spins_ && world_.transport->progress() != Progress::done) ++spins;
+  if (spins == spins_) wait_slowly();
+  // Such a read succeeds even after the peer's call has thrown, and gives whatever lies there by then.
+  if (std::exchange(reads_peer_memory_, false) && world_.watch->has_withdrawal()) throw world_.watch->failure();
+}
+
+void Exchange::wait_slowly() {
+  Transport& transport = *world_.transport;
+  world_.watch->set_waiting(true);
+  Clock::time_point last_move = Clock::now();
+  bool was_idle = true;
+  for (Progress progress = transport.progress(); progress != Progress::done; progress = transport.progress()) {
+    const Clock::time_point now = Clock::now();
+    if (progress == Progress::moving) {
+      if (was_idle) totals_.waited += now - last_move;
+      last_move = now;
+      deadline_.check_peers(now, {});
+    } else if (now - last_move < kYieldFor) {
+      sched_yield();  // the peer may be waiting for this very core
+    } else {
+      transport.sleep(deadline_.check_peers(now, now - last_move));
+    }
+    was_idle = progress == Progress::idle;
+  }
+  if (was_idle) totals_.waited += Clock::now() - last_move;
+  world_.watch->set_waiting(false);
+}
+
+void Exchange::wait_until(const std::function<bool()>& done) {
+  const Clock::time_point start = Clock::now();
+  while (!done()) {
+    const Clock::time_point now = Clock::now();
+    deadline_.check_device(now);
+    // A device has no descriptor to sleep on. Each pause is a small part of the time waited so far.
+    now - start < kYieldFor ? std::this_thread::yield()
+                            : std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 32, 5ms));
+  }
+}
+
+void Exchange::abandon(const Error& why) noexcept {
+  if (world_.watch) world_.watch->leave(why);
+  if (world_.transport) world_.transport->abandon();
+}
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,266 @@
+#include "runtime/gather.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include <dictcomm/detail/copy.hpp>
+
+#include "runtime/device/tensor_moves.hpp"
+#include "serialization/tensor_access.hpp"
+#include "transports/rank_list.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+bool gives(const Call& call, int rank) { return !is_broadcast(call.identity().kind) || rank == call.identity().root; }
+
+bool receives(const Call& call, int rank) {
+  if (call.identity().kind == CallKind::broadcast_in_place) return rank != call.identity().root;
+  return call.identity().kind != CallKind::gather || rank == call.identity().root;
+}
+
+bool stays_in_memory(const Exchange& exchange) { return exchange.is_mapped() || exchange.size() == 1; }
+
+/// A message costs about what copying this many bytes twice does.
+std::size_t detach_bytes(const SharedSettings& settings) { return settings.piece_bytes / 16; }
+
+}  // namespace
+
+std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& input, const GatherOptions& options) {
+  Exchange& exchange = call.exchange();
+  whole_frame_ = {};
+  std::optional<Dict> own;
+  const auto payloads = call.open(
+      [&](ByteWriter& note) {
+        if (const int root = call.identity().root; (root < 0 || root >= exchange.size()) && !call.has_joined()) {
+          throw Error(Errc::invalid_argument,
+                      fmt::format("the root {} is not a rank from 0 to {}", root, exchange.size() - 1));
+        }
+
+        gives(call, exchange.rank()) ? describe(call, input(), note) : note.put_count(0);
+        if (options.place == Place::device && receives(call, exchange.rank()) && devices_.gpu() == nullptr) {
+          throw Error(Errc::invalid_argument,
+                      "Place::device needs a GPU, and there is none (" + platform().description() + ")");
+        }
+      },
+      concatenate,
+      [&] {
+        if (!whole_frame_.empty())
+          own = read_frame(whole_frame_, {exchange.settings().max_depth, {}, Origin::this_host});
+      });
+  read_offers(call, payloads);
+
+  const auto any = [this](auto has) { return std::any_of(offers_.begin(), offers_.end(), has); };
+  const bool frames_follow = any([](const Offer& offer) { return offer.frame.size() != offer.frame_bytes; });
+  const bool tensors_follow = any([](const Offer& offer) { return offer.detached_bytes != offer.device_bytes; });
+  const bool any_on_device = any([](const Offer& offer) { return offer.device_tensors != 0; });
+  if (frames_follow) move_frames(call);
+  std::vector<Dict> dicts;
+  if (receives(call, exchange.rank())) {
+    dicts.reserve(offers_.size());
+    for (int rank = 0; rank < exchange.size(); ++rank) {
+      if (gives(call, rank)) dicts.push_back(rank == exchange.rank() && own ? std::move(*own) : read(call, rank));
+    }
+  }
+  if (tensors_follow) move_detached(call);
+  if (any_on_device) move_device_tensors(call, options.stream);
+  // UCX reads large messages from the sender's memory. Had it given up and reused that, they would be wrong, so none is
+  // trusted until its sender confirms that it was still in the call.
+  if ((frames_follow || tensors_follow) && !exchange.is_mapped()) exchange.synchronise();
+  offers_.clear();
+  if (options.place == Place::device || (options.place == Place::host && any_on_device)) place(dicts, options);
+  return dicts;
+}
+
+void Gatherer::describe(const Call& call, const Dict& dict, ByteWriter& note) {
+  const Exchange& exchange = call.exchange();
+  const SharedSettings& settings = exchange.settings();
+  writer_.plan(dict, {settings.max_depth, detach_bytes(settings), settings.max_entries, settings.max_bytes,
+                      !stays_in_memory(exchange)});
+  host_tensors_.clear();
+  device_tensors_.clear();
+  for (const Tensor* tensor : writer_.detached()) {
+    if (!tensor->device().is_host()) devices_.bind(tensor->device());
+    (tensor->device().is_host() ? host_tensors_ : device_tensors_).push_back(tensor);
+  }
+  // What rides reaches every rank, which in a large world is too high a price for what only the root wants.
+  const bool rides =
+      writer_.size() <= exchange.ride_bytes() && (exchange.is_direct() || call.identity().kind != CallKind::gather);
+  note.put_count(writer_.size());
+  note.put_count(writer_.detached_bytes());
+  note.put_count(writer_.entries());
+  note.put_count(device_tensors_.size());
+  note.put_count(packed_size(device_tensors_));
+  note.put(rides);
+  if (!rides) return;
+  std::byte* const frame = note.extend(writer_.size());
+  writer_.write(frame);
+  if (writer_.detached().empty() && receives(call, exchange.rank())) whole_frame_ = {frame, writer_.size()};
+}
+
+void Gatherer::read_offers(Call& call, std::span<const ByteView> payloads) {
+  offers_.clear();
+  for (const ByteView payload : payloads) {
+    for (ByteReader reader(payload); reader.left() != 0;) {
+      Offer& offer = offers_.emplace_back();
+      offer.frame_bytes = reader.get_count();
+      if (offer.frame_bytes == 0) continue;
+      offer.detached_bytes = reader.get_count();
+      offer.entries = reader.get_count();
+      offer.device_tensors = reader.get_count();
+      offer.device_bytes = reader.get_count();
+      if (offer.device_bytes > offer.detached_bytes) throw_corrupt("a rank announced impossible sizes");
+      if (reader.get_enum(true)) offer.frame = reader.take(offer.frame_bytes);
+    }
+  }
+  if (std::ssize(offers_) != call.exchange().size()) throw_corrupt("a message does not speak for all ranks");
+
+  const auto check = [&](std::uint64_t limit, const char* unit, auto amount) {
+    std::uint64_t total = 0;
+    std::uint64_t largest = 0;
+    for (const Offer& offer : offers_) {
+      total += std::min(amount(offer), UINT64_MAX - total);
+      largest = std::max(largest, amount(offer));
+    }
+    if (total <= limit) return;
+    std::vector<int> ranks;
+    for (int rank = 0; rank < std::ssize(offers_); ++rank) {
+      if (amount(offers_[rank]) == largest || amount(offers_[rank]) > limit) ranks.push_back(rank);
+    }
+    call.reject(Errc::limit_exceeded,
+                fmt::format("the ranks give {0} {1}, most of all {2}, and max_{1} is {3}", total, unit,
+                            rank_list(ranks), limit),
+                ranks);
+  };
+  const SharedSettings& settings = call.exchange().settings();
+  check(settings.max_bytes, "bytes", [](const Offer& offer) { return offer.frame_bytes + offer.detached_bytes; });
+  check(settings.max_entries, "entries", [](const Offer& offer) { return offer.entries; });
+}
+
+void Gatherer::move_frames(const Call& call) {
+  const int me = call.exchange().rank();
+  for (int rank = 0; rank < std::ssize(offers_); ++rank) {
+    Offer& offer = offers_[rank];
+    if (offer.frame.size() == offer.frame_bytes || (rank != me && !receives(call, me))) continue;
+    offer.buffer = allocate_buffer(offer.frame_bytes);
+    offer.frame = {offer.buffer.get(), offer.frame_bytes};
+    offer.blocks.push_back({{offer.buffer.get(), offer.frame_bytes}, offer.buffer});
+    if (rank == me) writer_.write(offer.buffer.get());
+  }
+  move_blocks(call, [] {});
+}
+
+Dict Gatherer::read(const Call& call, int rank) {
+  Offer& offer = offers_[rank];
+  ReadOptions options{
+      call.exchange().settings().max_depth, offer.buffer,
+      rank == call.exchange().rank() || stays_in_memory(call.exchange()) ? Origin::this_host : Origin::peer};
+  if (offer.detached_bytes == 0 && offer.device_tensors == 0) return read_frame(offer.frame, options);
+
+  Gpu* const gpu = offer.device_tensors != 0 ? devices_.gpu() : nullptr;
+  if (offer.device_tensors != 0)
+    offer.packed = gpu != nullptr ? gpu->result(offer.device_bytes) : allocate_buffer(offer.device_bytes);
+  std::uint64_t host_left = offer.detached_bytes - offer.device_bytes;
+  std::uint64_t device_left = offer.device_bytes;
+  options.make_detached = [&](DType dtype, const Shape& shape, Storage storage) {
+    const std::size_t size = element_count(shape).value_or(0) * item_size(dtype);
+    const bool on_device = storage == Storage::detached_device;
+    std::uint64_t& left = on_device ? device_left : host_left;
+    if (round_up(size, kAlignment) > left || (on_device ? !offer.packed : size == 0))
+      throw_corrupt("a frame's tensors are not those announced");
+    const std::size_t offset = offer.device_bytes - device_left;
+    left -= round_up(size, kAlignment);
+    if (on_device)
+      return Tensor::view(offer.packed.get() + offset, dtype, shape, {}, gpu != nullptr ? gpu->device() : Device(),
+                          offer.packed);
+    const Buffer buffer = allocate_buffer(size);
+    offer.blocks.push_back({{buffer.get(), size}, buffer});
+    return Tensor::view(buffer.get(), dtype, shape, {}, {}, buffer);
+  };
+  return read_frame(offer.frame, options);
+}
+
+void Gatherer::move_detached(const Call& call) {
+  const int me = call.exchange().rank();
+  std::vector<Block>& mine = offers_[me].blocks;
+  const std::vector<Block> copies = std::exchange(mine, {});
+  if (gives(call, me)) {
+    for (const Tensor* tensor : host_tensors_) mine.push_back({{data_of(*tensor), tensor->byte_size()}, {}});
+  }
+  move_blocks(call, [&] {
+    for (std::size_t i = 0; i < copies.size(); ++i)
+      copy_bytes(copies[i].bytes.data(), data_of(*host_tensors_[i]), copies[i].bytes.size(),
+                 offers_[me].detached_bytes);
+  });
+}
+
+/// Each rank's device tensors are packed by one kernel, and travel as one message.
+void Gatherer::move_device_tensors(const Call& call, Stream stream) {
+  const int me = call.exchange().rank();
+  Offer& mine = offers_[me];
+  if (mine.device_bytes != 0) {
+    Queue queue = devices_.queue(stream);
+    if (!mine.packed) mine.packed = queue.gpu().scratch(mine.device_bytes);
+    pack_on_device(queue, device_tensors_, queue.keep(mine.packed));
+    queue.finish();  // UCX waits for no stream
+  }
+  DeviceLink* link = devices_.link();
+  if (link == nullptr) return;
+  std::vector<DeviceMessage> outgoing;
+  std::vector<DeviceMessage> incoming;
+  std::size_t largest = 0;
+  for (int peer = 0; peer < std::ssize(offers_); ++peer) {
+    const Offer& theirs = offers_[peer];
+    largest = std::max(largest, theirs.device_bytes);
+    if (peer == me) continue;
+    if (mine.device_bytes != 0 && receives(call, peer))
+      outgoing.push_back({peer, {mine.packed.get(), mine.device_bytes}, mine.packed});
+    if (theirs.device_bytes != 0 && receives(call, me))
+      incoming.push_back({peer, {theirs.packed.get(), theirs.device_bytes}, theirs.packed});
+  }
+  link->transfer(outgoing, incoming, largest);
+}
+
+void Gatherer::place(std::span<Dict> dicts, const GatherOptions& options) {
+  const bool to_device = options.place == Place::device;
+  std::vector<Value*> misplaced;
+  for (Dict& dict : dicts) find_tensors(dict, to_device, misplaced);
+  if (misplaced.empty()) return;
+  Queue queue = devices_.queue(options.stream);
+  relocate(queue, misplaced, to_device ? queue.gpu().device() : Device());
+}
+
+void Gatherer::move_blocks(const Call& call, const std::function<void()>& meanwhile) {
+  Exchange& exchange = call.exchange();
+  const int me = exchange.rank();
+  const auto send = [&](int origin, int peer) {
+    for (const Block& block : offers_[origin].blocks) exchange.send(peer, std::array{ByteView(block.bytes)});
+  };
+  const auto receive = [&](int origin, int peer) {
+    for (const Block& block : offers_[origin].blocks) exchange.receive(peer, block.bytes, block.owner);
+  };
+  if (is_broadcast(call.identity().kind) && !exchange.is_direct()) {
+    const int root = call.identity().root;
+    const Relay relay = relay_from(root, me, exchange.size());
+    if (me != root) {
+      receive(root, relay.parent);
+      exchange.wait();
+    }
+    for (const int child : relay.children) send(root, child);
+  } else {
+    for (int step = 1; step < exchange.size(); ++step) {  // each rank starts with another peer
+      const int peer = (me + step) % exchange.size();
+      if (receives(call, peer)) send(me, peer);
+    }
+    for (int step = 1; step < exchange.size(); ++step) {
+      const int peer = (me + exchange.size() - step) % exchange.size();
+      receive(peer, peer);
+    }
+  }
+  meanwhile();
+  exchange.wait();
+  for (Offer& offer : offers_) offer.blocks.clear();
+}
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,293 @@
+#include "runtime/reduce/all_reduce.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/reduce/device_reduce.hpp"
+#include "runtime/reduce/ledger.hpp"
+#include "serialization/describe.hpp"
+#include "serialization/value_access.hpp"
+#include "transports/rank_list.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+/// Gives every rank the findings of all.
+void vote(Exchange& exchange, Findings& findings) {
+  ByteWriter mine;
+  for (const std::uint32_t cell : findings.overflows) mine.put(std::array<std::int64_t, 2>{cell, -1});
+  for (const auto& [cell, rank] : findings.non_finite_sources) mine.put(std::array<std::int64_t, 2>{cell, rank});
+  for (const ByteView theirs : exchange.share(mine.view())) {
+    for (ByteReader reader(theirs); reader.left() != 0;) {
+      const auto [cell, rank] = reader.get<std::array<std::int64_t, 2>>();
+      if (rank < 0) {
+        findings.overflows.insert(static_cast<std::uint32_t>(cell));
+      } else {
+        findings.non_finite_sources.emplace(cell, rank);
+      }
+    }
+  }
+}
+
+std::string path_text(const Cell& cell) { return describe(cell.node->path()); }
+
+bool holds(const Held* held) { return held != nullptr && held->slot->form.category() != Category::null; }
+
+}  // namespace
+
+void Reducer::run(Call& call, const Dict& input, const ReduceOptions& options, Dict& output,
+                  Contributions& contributions) {
+  Exchange& exchange = call.exchange();
+  const StrictFloats strict;
+  const bool in_place = &input == &output;
+  const Survey::Request mine{
+      input, options, exchange.settings(), in_place, exchange.is_direct(), exchange.ride_bytes()};
+  Ledger& ledger = ledgers_.attach(contributions);
+  if (attempt(call, mine, output, ledger)) return;
+  negotiate(call, mine);
+  if (!attempt(call, mine, output, ledger)) throw_corrupt("a rank's keys changed during the call");
+}
+
+/// False if some rank has keys without ids.
+bool Reducer::attempt(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger) {
+  Exchange& exchange = call.exchange();
+  const ReduceOptions& options = mine.options;
+  const bool absent_is_zero = options.missing == Missing::zero;
+  bool is_shortcut = false;
+  const auto notes = call.open(
+      [&](ByteWriter& note) {
+        is_shortcut = exchange.is_direct() && mine.dict.size() <= mine.limits.max_entries / kMaxDirectRanks &&
+                      (mine.in_place ? uniform_.write_note(mine.dict, options, exchange, *table_, note)
+                                     : flat_.write_note(mine.dict, options, *table_, note));
+        if (!is_shortcut) write_survey(mine, note);
+      },
+      [&](ByteView left, ByteView right, ByteWriter& out) {
+        tally_.read(*table_, std::array{left, right}, absent_is_zero);
+        tally_.write_merged(out);
+      },
+      [&] {
+        if (is_shortcut && !mine.in_place) flat_.guess(output, ledger);
+      });
+  if (ledger.table != table_) ledger.table = table_;
+  if (is_shortcut) {
+    if (mine.in_place ? finish_uniform(exchange, notes, ledger) : flat_.finish(notes, options, *table_, output, ledger))
+      return true;
+    ByteWriter same_note;
+    write_survey(mine, same_note);
+  }
+  tally_.read(*table_, notes, absent_is_zero);
+  if ((tally_.flags() & NoteHead::kNewKeys) != 0) return false;
+  finish_generally(call, mine, output, ledger);
+  return true;
+}
+
+/// Other ranks may be in finish_generally(), so this takes the rounds that it would.
+bool Reducer::finish_uniform(Exchange& exchange, std::span<const ByteView> notes, Ledger& ledger) {
+  if (!uniform_.accepts(notes, exchange.rank())) return false;
+  Findings findings;
+  if (!uniform_.reduce(exchange, notes, reduce_scatter_, findings)) vote(exchange, findings);
+  uniform_.record(findings, exchange.size(), ledger);
+  return true;
+}
+
+void Reducer::finish_generally(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger) {
+  Exchange& exchange = call.exchange();
+  const ReduceOptions& options = mine.options;
+  const bool in_place = mine.in_place;
+  const bool absent_is_zero = options.missing == Missing::zero;
+  tally_.check_stage(exchange.is_direct());
+  const bool any_on_device = check(call, options);
+  const bool device_jobs = any_on_device && choose_device_jobs();
+
+  Findings findings;
+  const ResultBuilder::Request request{tally_,          survey_.held(),      in_place,       absent_is_zero,
+                                       exchange.rank(), call.active_ranks(), options.stream, device_jobs};
+  const bool numbers_finite = builder_.build(request, output, ledger, findings);
+  const bool findings_shared = builder_.jobs().empty() || reduce_tensors(exchange, options.stream, findings);
+  if (!numbers_finite || !findings_shared) vote(exchange, findings);
+  builder_.finish(tally_, ledger, findings);
+  survey_.clear();
+
+  if (!findings.overflows.empty()) {
+    const Cell& cell = tally_.cell(*findings.overflows.begin());
+    const std::vector<int> ranks = members(call.poll(holds(held_at(cell)) ? "holds" : ""));
+    call.reject(Errc::overflow,
+                fmt::format("the {} of {} over {} does not fit {}", name(cell.slot->form.op()), path_text(cell),
+                            rank_list(ranks),
+                            in_place ? "its type; use all_reduce or a wider type" : "a 64-bit integer; use a float"),
+                ranks);
+  }
+}
+
+void Reducer::write_survey(const Survey::Request& request, ByteWriter& note) {
+  survey_.run(request, *table_);
+  survey_.write_note(note);
+}
+
+void Reducer::negotiate(Call& call, const Survey::Request& request) {
+  Exchange& exchange = call.exchange();
+  ++exchange.totals().negotiations;
+  // The bound gives way to a dict that needs more, which would otherwise announce all its keys again and again.
+  if (table_->size() >= std::max<std::size_t>(exchange.settings().key_table_slots, 2 * slots_needed_)) {
+    table_ = std::make_shared<KeyTable>();
+    flat_.forget_keys();
+    uniform_.forget_keys();
+    survey_.run(request, *table_);
+  }
+  const bool afresh = table_->size() == 0;
+  const auto announce = [this](ByteWriter& note) { note.append(survey_.definitions()); };
+  ByteView previous;
+  for (const ByteView definitions : call.open(announce, KeyTable::merge_definitions)) {
+    if (text_of(std::exchange(previous, definitions)) == text_of(definitions)) continue;
+    table_->define(definitions, exchange.settings().max_depth);
+  }
+  if (afresh) slots_needed_ = table_->size();
+}
+
+/// Returns whether any rank has a value on a device.
+bool Reducer::check(Call& call, const ReduceOptions& options) const {
+  const bool in_place = call.identity().kind == CallKind::all_reduce_in_place;
+  const bool needs_all = options.missing ? *options.missing == Missing::error : in_place;
+  const bool skipped_is_absent = options.missing.has_value();
+  const auto size = static_cast<std::uint32_t>(call.active_ranks());
+  const Cell* incomplete = nullptr;
+  std::uint64_t bytes = 0;
+  bool any_on_device = false;
+  for (const std::uint32_t position : tally_.order()) {
+    const Cell& cell = tally_.cell(position);
+    const Facts& facts = cell.facts;
+    const Form& form = cell.slot->form;
+    if ((facts.flags & (Facts::kTypesDiffer | Facts::kOpsDiffer)) != 0 ||
+        (in_place && mixes_floats_into_integers(cell))) {
+      reject_mismatch(call, cell);
+    }
+    if (needs_all && incomplete == nullptr && facts.holders - (skipped_is_absent ? facts.skipped : 0) != size)
+      incomplete = &cell;
+    any_on_device |= (facts.flags & Facts::kOnDevice) != 0;
+    if (form.category() == Category::tensor) {
+      const DType output = recipe_for(form.dtype(), form.op(), false, in_place).output;
+      bytes += std::min(form.extent * item_size(output), UINT64_MAX - bytes);
+    }
+  }
+  if (incomplete != nullptr) {
+    const Held* held = held_at(*incomplete);
+    const bool skipped = holds(held) && skipped_is_absent && held->role == Role::skipped;
+    const std::vector<int> ranks = members(call.poll((!holds(held) || skipped) && !call.has_joined() ? "lacks" : ""));
+    call.reject(
+        Errc::missing_key,
+        fmt::format("{} is missing{} on {}; give it on all ranks, or set `missing` to skip or zero",
+                    path_text(*incomplete),
+                    skipped_is_absent && incomplete->facts.skipped != 0 ? ", or was skipped as not finite," : "",
+                    rank_list(ranks)),
+        ranks);
+  }
+  const SharedSettings& limits = call.exchange().settings();
+  if (bytes > limits.max_bytes || tally_.order().size() > limits.max_entries) {
+    call.reject(
+        Errc::limit_exceeded,
+        fmt::format("the result has {} values and {} bytes of tensors, where max_entries is {} and max_bytes is {}",
+                    tally_.order().size(), bytes, limits.max_entries, limits.max_bytes),
+        {});
+  }
+  return any_on_device;
+}
+
+/// Tensors too large to ride are reduced on the devices if all ranks have one. Brings the others to the host.
+bool Reducer::choose_device_jobs() {
+  if ((tally_.flags() & NoteHead::kTensorsFollow) == 0) return false;
+  const DeviceLink* link = devices_.link();
+  const bool device_jobs = link == nullptr || link->all_have_devices();
+  survey_.download([&](const Held& held) { return !is_device_job(tally_.cell(held.slot->node->cell), device_jobs); });
+  return device_jobs;
+}
+
+void Reducer::reject_mismatch(Call& call, const Cell& cell) const {
+  const bool types_differ = (cell.facts.flags & Facts::kTypesDiffer) != 0;
+  const bool ops_differ = !types_differ && (cell.facts.flags & Facts::kOpsDiffer) != 0;
+  std::string mine;
+  if (const Held* held = held_at(cell); holds(held)) {
+    const Form& form = held->slot->form;
+    if (ops_differ) {
+      mine = fmt::format("reduced by {}", name(form.op()));
+    } else if (form.category() == Category::number && types_differ) {
+      mine = "a single number";
+    } else if (form.category() == Category::tied) {
+      const auto all = survey_.held();
+      const auto other = std::find_if(all.begin(), all.end(), [&form](const Held& h) { return h.hash == form.extent; });
+      mine = "the same tensor as " + describe(other->slot->node->path());
+    } else {
+      mine = describe(bare(*held->value));
+    }
+  }
+  const std::vector<Group> groups = call.poll(mine);
+  const char* remedy =
+      ops_differ ? "give it one operation on all ranks" : "give it one type and shape on all ranks, or gather it";
+  call.reject(Errc::schema_mismatch, fmt::format("{} is {}; {}", path_text(cell), contrast(groups), remedy),
+              dissenters(groups));
+}
+
+const Held* Reducer::held_at(const Cell& cell) const {
+  const auto all = survey_.held();
+  const auto held = std::find_if(all.begin(), all.end(),
+                                 [&cell](const Held& h) { return h.slot->node == cell.node && h.role != Role::rule; });
+  return held != all.end() ? &*held : nullptr;
+}
+
+/// Returns whether all ranks already have the same findings.
+bool Reducer::reduce_tensors(Exchange& exchange, Stream stream, Findings& findings) {
+  const bool rode = (tally_.flags() & NoteHead::kTensorsFollow) == 0;
+  if (rode && !exchange.is_direct()) {
+    bool finite = true;
+    for (const TensorJob& job : builder_.jobs())
+      finite &= finish_elements(job, tally_.cell(job.cell).elements[0], exchange.rank(), findings);
+    return finite;
+  }
+  find_weights(exchange);
+  if (!rode) {
+    if (!builder_.host_jobs().empty()) reduce_scatter_.run(exchange, builder_.host_jobs(), findings);
+    if (!builder_.device_jobs().empty()) reduce_on_device(exchange, devices_, stream, builder_.device_jobs(), findings);
+    return false;
+  }
+  for (const TensorJob& job : builder_.jobs()) {
+    reduce_elements(job, std::span(tally_.cell(job.cell).elements).first(exchange.size()), job.count, job.output,
+                    findings);
+  }
+  return true;
+}
+
+/// Sets each job's weights. Those in which every rank counts once share a row of ones.
+void Reducer::find_weights(Exchange& exchange) {
+  const auto size = static_cast<std::size_t>(exchange.size());
+  std::vector<TensorJob*> uneven;
+  for (TensorJob& job : builder_.jobs()) {
+    const Facts& facts = tally_.cell(job.cell).facts;
+    if (facts.count != size || (facts.flags & Facts::kWeighted) != 0) uneven.push_back(&job);
+  }
+  weights_.assign((1 + uneven.size()) * size, 1);
+  for (TensorJob& job : builder_.jobs()) job.weights = weights_.data();
+  if (uneven.empty()) return;
+
+  const auto factor = [](const TensorJob& job, double weight) { return job.recipe.op == Op::mean ? weight : 1; };
+  std::vector<ByteReader> shared;
+  if (!exchange.is_direct()) {  // a merged note no longer says who gave what
+    ByteWriter mine;
+    for (const TensorJob* job : uneven)
+      mine.put(job->input != nullptr ? factor(*job, builder_.held(job->cell)->weight) : 0);
+    for (const ByteView theirs : exchange.share(mine.view())) shared.emplace_back(theirs);
+  }
+  for (std::size_t i = 0; i < uneven.size(); ++i) {
+    const Cell& cell = tally_.cell(uneven[i]->cell);
+    double* row = &weights_[(1 + i) * size];
+    for (std::size_t rank = 0; rank < size; ++rank) {
+      if (exchange.is_direct()) {
+        row[rank] = (cell.counted >> rank & 1) != 0 ? factor(*uneven[i], cell.weights[rank]) : 0;
+      } else {
+        row[rank] = shared[rank].get<double>();
+      }
+    }
+    uneven[i]->weights = row;
+  }
+}
+
+}  // namespace dictcomm::detail

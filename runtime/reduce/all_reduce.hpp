@@ -1,0 +1,53 @@
+#pragma once
+#include <memory>
+#include <vector>
+
+#include <dictcomm/results.hpp>
+
+#include "runtime/call.hpp"
+#include "runtime/reduce/flat_reduce.hpp"
+#include "runtime/reduce/reduce_scatter.hpp"
+#include "runtime/reduce/result_builder.hpp"
+#include "runtime/reduce/survey.hpp"
+#include "runtime/reduce/tally.hpp"
+#include "runtime/reduce/uniform_reduce.hpp"
+
+namespace dictcomm::detail {
+
+/// all_reduce and all_reduce_in_place: agree, check, build the result, reduce its tensors, and vote on what was found.
+/// It lasts as long as the communicator, for the key table's sake and so that a warm call allocates little.
+class Reducer {
+ public:
+  explicit Reducer(Devices& devices) : devices_(devices), survey_(devices), builder_(devices) {}
+
+  /// In place, `output` is `input`.
+  void run(Call& call, const Dict& input, const ReduceOptions& options, Dict& output, Contributions& contributions);
+
+ private:
+  bool attempt(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger);
+  bool finish_uniform(Exchange& exchange, std::span<const ByteView> notes, Ledger& ledger);
+  void finish_generally(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger);
+  void write_survey(const Survey::Request& request, ByteWriter& note);
+
+  void negotiate(Call& call, const Survey::Request& request);
+  bool check(Call& call, const ReduceOptions& options) const;
+  bool choose_device_jobs();
+  [[noreturn]] void reject_mismatch(Call& call, const Cell& cell) const;
+  bool reduce_tensors(Exchange& exchange, Stream stream, Findings& findings);
+  void find_weights(Exchange& exchange);
+  const Held* held_at(const Cell& cell) const;
+
+  Devices& devices_;
+  std::shared_ptr<KeyTable> table_ = std::make_shared<KeyTable>();
+  std::size_t slots_needed_ = 0;  // by the first call after the table last started afresh
+  FlatReduce flat_;
+  UniformReduce uniform_;
+  LedgerPool ledgers_;
+  Survey survey_;
+  Tally tally_;
+  ResultBuilder builder_;
+  ReduceScatter reduce_scatter_;
+  std::vector<double> weights_;
+};
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,158 @@
+#include "runtime/reduce/device_reduce.hpp"
+
+#include <bit>
+
+#include "runtime/reduce/stripes.hpp"
+#include "serialization/tensor_access.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+// Each round costs launches and waits, so stripes are as large as scratch memory sensibly allows.
+constexpr std::size_t kPiecesPerStripe = 128;
+
+/// Appends the contributors among the ranks from `low` up to `high`, in the tree's order. False if there are none.
+bool add_operands(const TensorJob& job, std::span<const std::byte* const> inputs, unsigned low, unsigned high,
+                  std::vector<Operand>& out) {
+  if (high - low == 1) {
+    if (job.weights[low] != 0) out.push_back({inputs[low], job.weights[low], 0});
+    return job.weights[low] != 0;
+  }
+  const unsigned middle = tree_split(low, high);
+  const bool left = add_operands(job, inputs, low, middle, out);
+  const bool right = add_operands(job, inputs, middle, high, out);
+  if (left && right) ++out.back().merges;
+  return left || right;
+}
+
+class StripeReducer {
+ public:
+  StripeReducer(Exchange& exchange, Devices& devices, Stream stream, std::size_t piece_bytes)
+      : me_(exchange.rank()),
+        size_(exchange.size()),
+        link_(devices.link()),
+        queue_(devices.queue(stream)),
+        piece_bytes_(piece_bytes) {}
+
+  void run(const Stripe& stripe, Findings& findings) {
+    std::vector<DeviceMessage> sends;
+    std::vector<DeviceMessage> inputs;
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == me_) continue;
+      add_message(inputs, peer, stripe[me_], peer);
+      std::byte* const packed = add_message(sends, peer, stripe[peer], me_);
+      lay_out(stripe[peer], me_, [&](const Segment& segment, std::size_t offset, std::size_t length) {
+        queue_.move(segment.input(), packed + offset, length);
+      });
+    }
+    transfer(sends, inputs);
+
+    std::vector<DeviceMessage> mine;
+    reduce(stripe[me_], inputs, add_message(mine, me_, stripe[me_], kResults), findings);
+
+    sends.clear();
+    std::vector<DeviceMessage> results;
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == me_) continue;
+      add_message(results, peer, stripe[peer], kResults);
+      if (!mine.empty()) sends.push_back({peer, mine[0].bytes, mine[0].owner});
+    }
+    transfer(sends, results);
+    results.insert(results.end(), mine.begin(), mine.end());
+    for (const DeviceMessage& message : results) {
+      const std::byte* const packed = queue_.keep(message.owner);
+      lay_out(stripe[message.peer], kResults, [&](const Segment& segment, std::size_t offset, std::size_t length) {
+        queue_.move(packed + offset, segment.output(), length);
+      });
+    }
+    queue_.finish();
+  }
+
+ private:
+  /// Adds scratch memory for one rank's inputs to a piece, or its results, unless there are none.
+  std::byte* add_message(std::vector<DeviceMessage>& messages, int peer, const Piece& piece, int rank) {
+    const std::size_t size = round_up(message_bytes(piece, rank), sizeof(Words));
+    if (size == 0) return nullptr;
+    const Memory memory = queue_.gpu().scratch(size);
+    messages.push_back({peer, {memory.get(), size}, memory});
+    return queue_.keep(memory);
+  }
+
+  void transfer(DeviceMessages sends, DeviceMessages receives) {
+    queue_.finish();  // UCX waits for no stream
+    if (link_ != nullptr) link_->transfer(sends, receives, piece_bytes_);
+  }
+
+  void reduce(const Piece& piece, DeviceMessages messages, std::byte* output, Findings& findings) {
+    std::vector<ByteView> inputs(size_);
+    for (const DeviceMessage& message : messages)
+      inputs[message.peer] = {queue_.keep(message.owner), message.bytes.size()};
+    std::vector<const std::byte*> operands(size_);
+    std::vector<Queue::Reduction> reductions;
+    for_each_segment(piece, me_, inputs, operands, [&](const Segment& segment, auto elements) {
+      const TensorJob& job = *segment.job;
+      reductions.push_back(
+          {{.recipe = job.recipe, .output = output, .denominator = job.denominator, .add_zero = job.add_zero},
+           segment.count,
+           {}});
+      add_operands(job, elements, 0, size_, reductions.back().operands);
+      output += round_up(message_bytes(segment, kResults), kRideAlignment);
+    });
+    const Memory flags = queue_.reduce(reductions);
+    queue_.finish();
+    for (std::size_t i = 0; i < piece.size(); ++i) {
+      const TensorJob& job = *piece[i].job;
+      const std::uint8_t* found = reductions[i].found;
+      for (int rank = 0; rank < size_; ++rank) {
+        if (job.weights[rank] != 0 && *found++ != 0) findings.non_finite_sources.emplace(job.cell, rank);
+      }
+      if (*found != 0) findings.overflows.insert(job.cell);
+    }
+  }
+
+  int me_;
+  int size_;
+  DeviceLink* link_;
+  Queue queue_;
+  std::size_t piece_bytes_;
+};
+
+}  // namespace
+
+void reduce_on_device(Exchange& exchange, Devices& devices, Stream stream, std::span<const TensorJob> jobs,
+                      Findings& findings) {
+  const auto ranks = static_cast<std::size_t>(exchange.size());
+  StripeCutter cutter(jobs, ranks, 0, kPiecesPerStripe * exchange.settings().piece_bytes / ranks);
+  StripeReducer reducer(exchange, devices, stream, cutter.piece_bytes());
+  for (Stripe stripe(ranks); cutter.cut(stripe);) reducer.run(stripe, findings);
+}
+
+std::vector<bool> finite_on_device(Queue& queue, TensorList tensors) {
+  const std::vector<Tensor> contiguous = contiguous_on_device(queue, tensors);
+  std::vector<Queue::Reduction> scans;
+  scans.reserve(contiguous.size());
+  for (const Tensor& tensor : contiguous) {
+    scans.push_back(
+        {{.recipe = recipe_for(tensor.dtype(), Op::sum, false, false)}, tensor.numel(), {{data_of(tensor), 1, 0}}});
+  }
+  const Memory flags = queue.reduce(scans);
+  queue.finish();
+  std::vector<bool> finite;
+  finite.reserve(scans.size());
+  for (const Queue::Reduction& scan : scans) finite.push_back(scan.count == 0 || scan.found[0] == 0);
+  return finite;
+}
+
+std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors) {
+  std::vector<const Tensor*> strided;
+  std::ranges::copy_if(tensors, std::back_inserter(strided),
+                       [](const Tensor* tensor) { return !tensor->is_contiguous(); });
+  const std::vector<Tensor> copies = copy_tensors(queue, strided, queue.gpu().device());
+  std::vector<Tensor> all;
+  all.reserve(tensors.size());
+  auto copy = copies.begin();
+  for (const Tensor* tensor : tensors) all.push_back(tensor->is_contiguous() ? *tensor : *copy++);
+  return all;
+}
+
+}  // namespace dictcomm::detail

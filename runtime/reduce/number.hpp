@@ -1,0 +1,21 @@
+#pragma once
+// Single numbers, which ranks may give in different types.
+#include <cstdint>
+
+#include <dictcomm/detail/element.hpp>
+
+namespace dictcomm::detail {
+
+/// The type that holds all the dtypes whose bits are set: floats beat integers, which beat bool, and the wider wins.
+DType promote(std::uint32_t dtypes);
+
+/// A result before it is rounded to a type.
+struct Total {
+  bool is_exact;
+  Scalar value;
+};
+
+/// Rounds once, to one element of `dtype`. An integer dtype needs an exact total that fits.
+void write_total(const Total& total, DType dtype, void* element);
+
+}  // namespace dictcomm::detail

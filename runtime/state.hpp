@@ -1,0 +1,81 @@
+#pragma once
+#include <cxxabi.h>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include <dictcomm/communicator.hpp>
+
+#include "runtime/call_queue.hpp"
+#include "runtime/gather.hpp"
+#include "runtime/reduce/all_reduce.hpp"
+
+namespace dictcomm {
+
+/// All that a communicator keeps. While its queue has jobs, only those may make calls.
+struct [[gnu::visibility("hidden")]] Communicator::State {
+  explicit State(detail::World world);
+
+  /// Runs one call. Anything but an error that all ranks agreed on leaves them out of step, and so is fatal.
+  template <class Options, class Body>
+  auto run(const detail::CallIdentity& identity, const Options& options, CallSite site, Body body) {
+    if (is_aborted.load(std::memory_order_acquire) && !failure) failure = abort_reason;
+    if (failure) throw Error(*failure);
+    detail::Call call(exchange, note, identity, options.timeout, options.refusal, site);
+    try {
+      if constexpr (std::is_void_v<decltype(body(call))>) {
+        body(call);
+        call.finish();
+      } else {
+        auto result = body(call);
+        call.finish();
+        return result;
+      }
+    } catch (...) {
+      rethrow(call);
+    }
+  }
+
+  static detail::CallIdentity identity_of(const ReduceOptions& options, bool in_place);
+  Reduced all_reduce(detail::Call & call, const Dict& dict, const ReduceOptions& options) {
+    Reduced result;
+    reducer.run(call, dict, options, result.values, result);
+    return result;
+  }
+  Contributions all_reduce_in_place(detail::Call & call, Dict & dict, const ReduceOptions& options) {
+    Contributions contributions;
+    reducer.run(call, dict, options, dict, contributions);
+    return contributions;
+  }
+  std::vector<Dict> gather(detail::Call & call, const Dict& dict, const GatherOptions& options) {
+    const auto input = [&dict]() -> const Dict& { return dict; };
+    return gatherer.run(call, input, options);
+  }
+
+  /// Tells the other ranks that this one makes no more calls. Any thread may call it, once.
+  void abort(const Error& why);
+  bool is_forked() const { return forks != detail::fork_count(); }
+  std::string name() const { return exchange.world().name({exchange.rank()}); }
+
+  detail::Exchange exchange;
+  detail::ByteWriter note;
+  detail::Devices devices{exchange};
+  detail::Gatherer gatherer{devices};
+  detail::Reducer reducer{devices};
+  std::optional<Error> failure;
+  std::optional<Error> abort_reason;  // written before is_aborted, and never again
+  std::atomic<bool> is_aborted = false;
+  const std::shared_ptr<std::atomic<bool>> has_warned_of_failure =
+      std::make_shared<std::atomic<bool>>();  // futures share it
+  const unsigned forks = detail::fork_count();
+  const int exceptions = std::uncaught_exceptions();
+  std::unique_ptr<detail::CallQueue> queue;  // from the first async call on; last, as its jobs use the rest
+
+ private:
+  [[noreturn]] void rethrow(detail::Call & call);
+  Error blame_self(const std::exception& cause) const;
+  void fail(detail::Call & call, const Error& why) noexcept;
+};
+
+}  // namespace dictcomm

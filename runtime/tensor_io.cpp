@@ -1,0 +1,67 @@
+// The functions on values that may have to touch a device.
+#include <dictcomm/codec.hpp>
+
+#include "runtime/device/tensor_moves.hpp"
+#include "serialization/frame.hpp"
+#include "serialization/tensor_access.hpp"
+
+namespace dictcomm {
+namespace {
+
+using detail::Gpu;
+
+/// A queue for a read that is given no stream, which therefore waits for them all.
+detail::Queue after_all_streams(Device device) {
+  Gpu& gpu = Gpu::open(device.index());
+  gpu.api().synchronise();
+  return {gpu, Stream()};
+}
+
+// Serialization knows no devices, and reaches them through these. Setting them starts nothing.
+[[maybe_unused]] const bool kHooked = [] {
+  detail::device_hooks.allocate = [](std::size_t size, Device device) {
+    return Gpu::open(device.index()).result(size);
+  };
+  detail::device_hooks.to_host = [](const Tensor& tensor) {
+    detail::Queue queue = after_all_streams(tensor.device());
+    return detail::copy_tensors(queue, std::array{&tensor}, Device())[0];
+  };
+  return true;
+}();
+
+}  // namespace
+
+Tensor Tensor::to(Device target, Stream stream) const {
+  if (device().is_host() && target.is_host()) {
+    Tensor copy = empty(dtype(), shape());
+    detail::pack(*this, detail::data_of(copy));
+    return copy;
+  }
+  // A copy between two GPUs that nobody has probed could be zeros, so it goes through the host.
+  // The stream could be either one's.
+  if (!device().is_host() && !target.is_host() && device() != target) {
+    Gpu::open(target.index()).api().synchronise();
+    return detail::readable(*this).to(target);
+  }
+  detail::Queue queue(Gpu::open((target.is_host() ? device() : target).index()), stream);
+  if (device().is_host())
+    queue.drain();  // the stream may still be writing this memory, which the host is about to read
+  return detail::copy_tensors(queue, std::array{this}, target)[0];
+}
+
+Bytes encode(const Dict& dict) {
+  // The tensors of the first device come over in one copy. Any on further devices are read one by one.
+  std::vector<Value*> tensors;
+  detail::find_tensors(const_cast<Dict&>(dict), false, tensors);
+  if (tensors.empty()) return detail::encode_frame(dict);
+  const Device device = tensors[0]->as<Tensor>().device();
+  Dict copy = dict;
+  tensors.clear();
+  detail::find_tensors(copy, false, tensors);
+  std::erase_if(tensors, [device](const Value* value) { return value->as<Tensor>().device() != device; });
+  detail::Queue queue = after_all_streams(device);
+  detail::relocate(queue, tensors, Device());
+  return detail::encode_frame(copy);
+}
+
+}  // namespace dictcomm

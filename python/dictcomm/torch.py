@@ -1,0 +1,211 @@
+"""Drop-ins for torch.distributed's object collectives, and for the all_gather and reduce_dict of DETR's helpers.
+
+They need no set-up beyond torch's own. Each process group gets a communicator at its first call, which all its ranks
+must make. Where torch.distributed is not initialised, the world is this one process.
+"""
+
+import functools
+import os
+import time
+import warnings
+import weakref
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ._connect import connect
+from ._errors import BootstrapError, InvalidArgumentError
+from ._native import Communicator
+from ._types import Missing
+
+__all__ = ["all_gather", "all_gather_object", "broadcast_object_list", "communicator", "gather_object", "reduce_dict"]
+
+T = TypeVar("T")
+Group: TypeAlias = "dist.ProcessGroup | None"
+
+_MARK = 0xD1C7 << 40
+_communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@functools.cache
+def _world_of_one(_process: int) -> Communicator:
+    return connect(rank=0, size=1, all_gather_bytes=lambda mine: [mine])
+
+
+def _gather_tensors(mine: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
+    if "nccl" in dist.get_backend(group) and "gloo" not in dist.get_backend(group):
+        mine = mine.cuda()
+    parts = [torch.empty_like(mine) for _ in range(group.size())]
+    work = dist.all_gather(parts, mine, group=group, async_op=True)
+    while not work.is_completed():  # bounded by the group's timeout; wait() would ignore Ctrl-C
+        time.sleep(0.001)
+    work.wait()
+    return [part.cpu() for part in parts]
+
+
+def _gather_bytes(mine: bytes, group: dist.ProcessGroup) -> list[bytes]:
+    heads = _gather_tensors(torch.tensor([_MARK + len(mine)], device="cpu"), group)
+    sizes = [int(head) - _MARK for head in heads]
+    if strays := [rank for rank, size in enumerate(sizes) if not 0 <= size < 1 << 32]:
+        raise RuntimeError(f"ranks {strays} are in another collective of this process group")
+    padded = torch.frombuffer(bytearray(mine.ljust(max(1, *sizes))), dtype=torch.uint8)
+    return [bytes(part[:size].tolist()) for part, size in zip(_gather_tensors(padded, group), sizes, strict=True)]
+
+
+def _is_outside(group: Group) -> bool:
+    return group is not None and _is_distributed() and dist.get_rank(group) < 0
+
+
+def communicator(group: Group = None) -> Communicator:
+    """The communicator that this module uses for a process group, for the calls that have no drop-in."""
+    if not _is_distributed():
+        if _world_of_one(os.getpid()).closed:
+            _world_of_one.cache_clear()
+        return _world_of_one(os.getpid())
+    if _is_outside(group):
+        raise InvalidArgumentError(f"rank {dist.get_rank()} is not in this process group")
+    chosen = dist.group.WORLD if group is None else group
+    assert chosen is not None
+    if (comm := _communicators.get(chosen)) is None or comm.closed:
+        gather = functools.partial(_gather_bytes, group=chosen)
+        try:
+            comm = _communicators[chosen] = connect(rank=chosen.rank(), size=chosen.size(), all_gather_bytes=gather)
+        except BootstrapError as error:
+            raise BootstrapError(f"{error}; all ranks of the group must make this call", error.ranks) from None
+    return comm
+
+
+def _skips(call: str, group: Group) -> bool:
+    if is_outside := _is_outside(group):
+        warnings.warn(f"{call} does nothing on rank {dist.get_rank()}, which is not in the group", stacklevel=3)
+    return is_outside
+
+
+def _root(name: str, global_rank: int | None, group_rank: int | None, group: Group) -> tuple[int, str | None]:
+    """The root's rank in the group, and what is wrong with it."""
+    if group_rank is not None:
+        return group_rank, None if global_rank is None else f"{name} and group_{name} are both given; pass only one"
+    root = 0 if global_rank is None else global_rank
+    if group is None or not _is_distributed():
+        return root, None
+    members = dist.get_process_group_ranks(group)
+    return (
+        (members.index(root), None)
+        if root in members
+        else (0, f"{name} is {root}, but the group's global ranks are {members}")
+    )
+
+
+def _lacks_room(name: str, given: object, size: int) -> str | None:
+    if isinstance(given, list) and len(given) >= size:
+        return None
+    return f"{name} must be a list with a place for each rank, such as [None] * {size}"
+
+
+def all_gather_object(object_list: list[Any], obj: object, group: Group = None, *, allow_pickle: bool = False) -> None:
+    """Fills `object_list` with every rank's `obj`, in rank order."""
+    if _skips("all_gather_object", group):
+        return
+    comm = communicator(group)
+    refusal = _lacks_room("object_list", object_list, comm.size)
+    object_list[: comm.size] = comm.all_gather(obj, allow_pickle=allow_pickle, refusal=refusal)
+
+
+def gather_object(
+    obj: object,
+    object_gather_list: list[Any] | None = None,
+    dst: int | None = None,
+    group: Group = None,
+    group_dst: int | None = None,
+    *,
+    allow_pickle: bool = False,
+) -> None:
+    """Fills `object_gather_list` on the destination, which is global rank `dst` (0) or the group's `group_dst`."""
+    if _skips("gather_object", group):
+        return
+    comm = communicator(group)
+    root, refusal = _root("dst", dst, group_dst, group)
+    if comm.rank == root:
+        refusal = refusal or _lacks_room("object_gather_list", object_gather_list, comm.size)
+    elif object_gather_list:
+        refusal = refusal or "object_gather_list must be None on all ranks but the destination"
+    objects = comm.gather(obj, root, allow_pickle=allow_pickle, refusal=refusal)
+    if objects and object_gather_list:
+        object_gather_list[: comm.size] = objects
+
+
+def broadcast_object_list(
+    object_list: list[Any],
+    src: int | None = None,
+    group: Group = None,
+    device: torch.device | None = None,
+    group_src: int | None = None,
+    *,
+    allow_pickle: bool = False,
+) -> None:
+    """Gives every rank the items of the source, which is global rank `src` (0) or the group's `group_src`.
+
+    The lists must be equally long. `device`, where torch would put its pickles, has no effect.
+    """
+    if _skips("broadcast_object_list", group):
+        return
+    comm = communicator(group)
+    root, refusal = _root("src", src, group_src, group)
+    items = list(object_list) if isinstance(object_list, list) else None
+    if items is None:
+        refusal = f"object_list must be a list, and not a {type(object_list).__name__}"
+    label = f"a list of {len(items or [])}"
+    objects = comm.broadcast(items, root, label=label, allow_pickle=allow_pickle, refusal=refusal)
+    if comm.rank != root:
+        object_list[:] = objects
+
+
+def all_gather(data: T, group: Group = None, *, allow_pickle: bool = False) -> list[T]:
+    """Every rank's `data`, in rank order."""
+    return communicator(group).all_gather(data, allow_pickle=allow_pickle)
+
+
+def _first_device(values: Any) -> torch.device | None:
+    if isinstance(values, torch.Tensor):
+        return values.device
+    if isinstance(values, dict | list | tuple):
+        for value in values.values() if isinstance(values, dict) else values:
+            if (device := _first_device(value)) is not None:
+                return device
+    return None
+
+
+def _as_tensors(result: Any, given: Any, device: torch.device) -> Any:
+    """`result` with sorted keys, and tensors on the device of their counterparts in `given`, or else on `device`."""
+    if isinstance(result, torch.Tensor):
+        wanted = given.device if isinstance(given, torch.Tensor) else device
+        return result if result.device == wanted else result.to(wanted)
+    if isinstance(result, dict):
+        mine = given if isinstance(given, dict) else {}
+        keys = sorted(result, key=lambda key: (isinstance(key, str), key))
+        return {key: _as_tensors(result[key], mine.get(key), device) for key in keys}
+    if type(result) in (list, tuple):
+        return type(result)(_as_tensors(item, None, device) for item in result)
+    if type(result) is float:
+        return torch.tensor(result, dtype=torch.float64, device=device)
+    return torch.as_tensor(result, device=device) if isinstance(result, int) or hasattr(result, "dtype") else result
+
+
+def reduce_dict(
+    d: dict[Any, Any], average: bool = True, *, avg: bool | None = None, missing: Missing = "zero", group: Group = None
+) -> dict[Any, Any]:
+    """The mean, or else the sum, of each key over the ranks: sorted keys, and detached tensors on the input's device.
+
+    A key that a rank lacks counts as zero there, so the values still add up to the mean total loss. For a metric, pass
+    missing="skip" to average over the ranks that have it; missing="error" raises. `avg` is another name for `average`.
+    """
+    refusal = None if isinstance(d, dict) else f"reduce_dict takes a dict, and not a {type(d).__name__}"
+    is_mean = average if avg is None else avg
+    reduced = communicator(group).all_reduce(d, op="mean" if is_mean else "sum", missing=missing, refusal=refusal)
+    result: dict[Any, Any] = _as_tensors(reduced, d, _first_device(d) or torch.device("cpu"))
+    return result

@@ -1,0 +1,42 @@
+// NumPy's arrays and torch's tensors, to and from Tensor without copies.
+// A Tensor with no tag is a NumPy array wherever NumPy can hold it.
+#pragma once
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include <dictcomm/value.hpp>
+
+#include "python/native/objects.hpp"
+
+namespace dictcomm::python {
+
+/// What the tensors of one input borrow.
+struct Loan {
+  std::vector<nb::object> owners;
+  int device = -1;  ///< of the first CUDA tensor
+
+  /// torch's current stream on that device.
+  Stream stream() const;
+};
+
+enum class Access {
+  exact,     ///< the receiver gets requires_grad and Parameter too
+  elements,  ///< only the numbers matter
+  write      ///< and they will be written to
+};
+
+void import_numpy();
+
+/// None unless `object` is an array, a NumPy scalar or a tensor, with a dtype and layout that a Tensor can have.
+std::optional<Value> pack_array(nb::handle object, Access access, Loan& loan);
+/// Whether pack_array() would have made a view of it.
+bool is_borrowed(nb::handle object);
+bool is_numpy_integer(nb::handle object);
+
+/// Whether pack_array() gives this tag.
+bool is_array_tag(std::string_view tag);
+/// Shares the memory of `tensor`, which is contiguous. Throws Error if that needs torch, and nobody has imported it.
+nb::object unpack_array(const Tensor& tensor, std::string_view tag);
+
+}  // namespace dictcomm::python

@@ -1,0 +1,33 @@
+// Small steps on Python objects that all of the binding takes. They need the GIL.
+#pragma once
+#include <nanobind/nanobind.h>
+
+#include <string>
+#include <string_view>
+
+#include <dictcomm/key.hpp>
+
+namespace dictcomm::python {
+
+namespace nb = nanobind;
+
+/// Owns the new reference that a function of Python's C API has returned, or throws its error.
+inline nb::object take(PyObject* object) {
+  if (object == nullptr) throw nb::python_error();
+  return nb::steal(object);
+}
+
+/// A name from one of the package's own modules. It is never released, so that it may be kept in a static.
+nb::handle from_package(const char* module, const char* name);
+
+/// A str in UTF-8, lone surrogates included. It lasts as long as `text` and `spare`.
+std::string_view view_of(nb::handle text, nb::object& spare);
+std::string string_of(nb::handle text);
+/// The reverse. Bytes that are no UTF-8, which only C++ can send, are escaped as in file names.
+nb::object str_of(std::string_view text);
+nb::object object_of(const Key& key);
+
+/// The error's message. Throws it again unless it is an Exception, so that Ctrl-C is never swallowed.
+std::string message_of(nb::python_error& error);
+
+}  // namespace dictcomm::python

@@ -1,0 +1,29 @@
+// Keyword arguments, as the library's options.
+#pragma once
+#include <dictcomm/options.hpp>
+
+#include "python/native/objects.hpp"
+
+namespace dictcomm::python {
+
+/// These two throw `invalid_argument`. A path is a key, or a tuple or list of keys.
+Path path_of(nb::handle path);
+Config config_of(const nb::dict& keywords);
+
+/// What every call takes.
+struct CallKeywords {
+  nb::handle label, timeout, refusal;
+};
+struct ReduceKeywords {
+  nb::handle op, weight, missing, non_finite, rules;
+};
+
+// A bad argument on one rank must not leave the others waiting, so these throw nothing, and set `refusal` instead.
+CallOptions options_of(const CallKeywords& call);
+GatherOptions options_of(const CallKeywords& call, nb::handle place);
+/// A root or a color; 0 if it is no int.
+int int_of(std::string_view name, nb::handle given, std::string& refusal);
+bool allows_pickle(nb::handle given, std::string& refusal);
+ReduceOptions options_of(const CallKeywords& call, const ReduceKeywords& reduce);
+
+}  // namespace dictcomm::python

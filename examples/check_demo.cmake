@@ -1,0 +1,29 @@
+# Runs the demo, and checks from its output that it learns and that it scores every sample exactly once.
+execute_process(COMMAND ${LAUNCHER} run -n ${RANKS} -- ${DEMO} OUTPUT_VARIABLE output COMMAND_ERROR_IS_FATAL ANY)
+message("${output}")
+
+# Sets `name` to what the pattern's group matches.
+function(read name pattern)
+  if(NOT output MATCHES "${pattern}")
+    message(FATAL_ERROR "nothing in the output matches: ${pattern}")
+  endif()
+  set(${name} ${CMAKE_MATCH_1} PARENT_SCOPE)
+endfunction()
+
+read(first_class_loss "\n +1 +([0-9.]+) ")
+read(last_class_loss "\n +300 +([0-9.]+) ")
+read(position_error "position error of ([0-9.]+)")
+read(accuracy "accuracy ([0-9.]+)%")
+if(first_class_loss LESS 0.6 OR last_class_loss GREATER 0.3 OR position_error GREATER 0.3 OR accuracy LESS 95)
+  message(FATAL_ERROR "the model has not learned")
+endif()
+
+read(rows "([0-9]+) predictions")
+read(distinct "([0-9]+) different samples")
+if(NOT rows EQUAL 1003 OR NOT distinct EQUAL 1003)
+  message(FATAL_ERROR "each of the 1003 samples should be scored once")
+endif()
+
+if(RANKS GREATER 1 AND NOT output MATCHES " [1-3] of ${RANKS}\n")
+  message(FATAL_ERROR "no step shows a loss that only some ranks have")
+endif()

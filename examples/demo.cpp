@@ -1,0 +1,161 @@
+// Data-parallel training of a tiny detector on generated readings. One head says whether there is an object, and
+// another says where. A batch without objects has no position loss and no gradient for the second head, so the ranks'
+// dicts differ from step to step.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <set>
+#include <string>
+#include <vector>
+
+#include <dictcomm/dictcomm.hpp>
+
+namespace dc = dictcomm;
+
+namespace {
+
+constexpr int kSteps = 300, kBatch = 4, kTestSamples = 1003;
+constexpr float kLearningRate = 0.1F;
+
+using Vector = std::array<float, 5>;
+
+float dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0F); }
+
+struct Sample {
+  Vector readings;
+  bool has_object;
+  float position;
+};
+
+// Ids below kTestSamples are for evaluation, and the rest for training.
+Sample load_sample(int id) {
+  std::mt19937 random(id);
+  std::normal_distribution<float> noise(0, 0.2F);
+  const bool has_object = random() % 5 == 0;
+  const float offset = has_object ? std::uniform_real_distribution<float>(-1, 1)(random) : 0;
+  const float echo = has_object ? 1 : 0;
+  return {{echo + noise(random), echo + noise(random), offset + noise(random), noise(random) - offset, 1},
+          has_object,
+          2 + offset};
+}
+
+struct Model {
+  Vector classifier{}, locator{};
+
+  float probability(const Sample& sample) const { return 1 / (1 + std::exp(-dot(classifier, sample.readings))); }
+  float position(const Sample& sample) const { return dot(locator, sample.readings); }
+};
+
+// One head's loss and gradient, summed over the samples that it applies to.
+struct Head {
+  int samples = 0;
+  double loss = 0;
+  std::vector<float> gradient = std::vector<float>(Vector().size());
+
+  void add(const Sample& sample, double sample_loss, float slope) {
+    ++samples;
+    loss += sample_loss;
+    for (std::size_t i = 0; i < gradient.size(); ++i) gradient[i] += slope * sample.readings[i];
+  }
+  dc::Dict means() const {
+    std::vector<float> mean = gradient;
+    for (float& element : mean) element /= static_cast<float>(samples);
+    return {{"loss", loss / samples}, {"gradient", dc::Tensor::from(mean)}};
+  }
+};
+
+void descend(Vector& weights, const dc::Value& head) {
+  const auto gradient = head.at("gradient").as<dc::Tensor>().data<float>();
+  for (std::size_t i = 0; i < weights.size(); ++i) weights[i] -= kLearningRate * gradient[i];
+}
+
+dc::Reduced train_step(dc::Communicator& comm, Model& model, int step) {
+  Head classes, positions;
+  for (int i = 0; i < kBatch; ++i) {
+    const Sample sample = load_sample(kTestSamples + (step * comm.size() + comm.rank()) * kBatch + i);
+    const float p = model.probability(sample), miss = model.position(sample) - sample.position;
+    classes.add(sample, -std::log(sample.has_object ? p : 1 - p), sample.has_object ? p - 1 : p);
+    if (sample.has_object) positions.add(sample, miss * miss, 2 * miss);
+  }
+
+  dc::Dict heads{{"class", classes.means()}};
+  if (positions.samples > 0) heads["position"] = positions.means();
+
+  // Weighing each rank by its objects gives the mean over all the objects of this step.
+  dc::Reduced mean = comm.all_reduce(heads, {.op = dc::Op::mean,
+                                             .rules = {{.key = "position", .weight = positions.samples}},
+                                             .label = "train/" + std::to_string(step)});
+  descend(model.classifier, mean.values.at("class"));
+  if (mean.values.contains("position")) descend(model.locator, mean.values.at("position"));
+  return mean;
+}
+
+void train(dc::Communicator& comm, Model& model) {
+  if (comm.rank() == 0) {
+    fmt::print("Training on {} rank{}. Only a batch with an object has a position loss.\n\n", comm.size(),
+               comm.size() == 1 ? "" : "s");
+    fmt::print("  step   class loss   position loss   ranks with it\n");
+  }
+  for (int step = 1; step <= kSteps; ++step) {
+    const dc::Reduced mean = train_step(comm, model, step);
+    if (comm.rank() != 0 || (step != 1 && step % 50 != 0)) continue;
+    const auto loss = [&](const char* head) {
+      return mean.values.contains(head) ? fmt::format("{:.4f}", mean.values.at(head).at("loss").as<double>()) : "-";
+    };
+    fmt::print("{:6} {:>12} {:>15} {:10} of {}\n", step, loss("class"), loss("position"),
+               mean.count({"position", "loss"}), comm.size());
+  }
+}
+
+void evaluate(dc::Communicator& comm, const Model& model) {
+  // The shards grow with the rank, and nothing pads them.
+  const auto shard_start = [&](std::int64_t rank) {
+    return kTestSamples * rank * (rank + 1) / comm.size() / (comm.size() + 1);
+  };
+  std::vector<int> ids;
+  std::vector<bool> correct;
+  std::vector<float> misses;
+  for (int id = shard_start(comm.rank()); id < shard_start(comm.rank() + 1); ++id) {
+    const Sample sample = load_sample(id);
+    ids.push_back(id);
+    correct.push_back((model.probability(sample) > 0.5F) == sample.has_object);
+    if (sample.has_object) misses.push_back(std::abs(model.position(sample) - sample.position));
+  }
+
+  const std::vector<dc::Dict> shards = comm.all_gather(
+      {{"id", dc::Tensor::from(ids)}, {"correct", dc::Tensor::from(correct)}, {"miss", dc::Tensor::from(misses)}},
+      {.label = "evaluate"});
+  if (comm.rank() != 0) return;
+
+  std::string sizes;
+  for (const dc::Dict& shard : shards) {
+    sizes += (sizes.empty() ? "" : " + ") + std::to_string(shard.at("id").as<dc::Tensor>().numel());
+  }
+  const dc::Dict all = dc::concat(shards);
+  ids = all.at("id").as<dc::Tensor>().to_vector<int>();
+  correct = all.at("correct").as<dc::Tensor>().to_vector<bool>();
+  misses = all.at("miss").as<dc::Tensor>().to_vector<float>();
+  fmt::print("\nEvaluation gathered {} predictions ({}) for {} different samples:\n", ids.size(), sizes,
+             std::set(ids.begin(), ids.end()).size());
+  fmt::print("accuracy {:.1f}%, and a mean position error of {:.3f} over {} objects.\n",
+             100.0 * std::count(correct.begin(), correct.end(), true) / correct.size(),
+             std::accumulate(misses.begin(), misses.end(), 0.0) / misses.size(), misses.size());
+}
+
+}  // namespace
+
+int main() try {
+  auto comm = dc::Communicator::connect();
+  Model model;
+  train(comm, model);
+  evaluate(comm, model);
+} catch (const dc::Error& error) {
+  fmt::print(stderr, "{}\n", error.what());
+  return 1;
+}

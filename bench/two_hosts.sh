@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Usage: two_hosts.sh MPIRUN_ARGUMENTS... Runs one rank on each of two hosts made of namespaces and joined by a veth
+# pair. It needs root, and touches none of the machine's own interfaces.
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin
+self=$(realpath "${BASH_SOURCE[0]}")
+isolated=(unshare --net --ipc --uts --mount)
+
+become() {
+  hostname "$1"
+  mount -t sysfs sysfs /sys # where UCX looks for interfaces
+  mount -t tmpfs tmpfs /dev/shm
+  ip link set lo up
+}
+
+await() {
+  for _ in {1..500}; do
+    if "$@" 2>/dev/null; then return 0; fi
+    sleep 0.02
+  done
+  echo "two_hosts: gave up waiting for: $*" >&2 && return 1
+}
+
+case ${TWO_HOSTS_ROLE:-} in
+  '') TWO_HOSTS_ROLE=first exec "${isolated[@]}" "$self" "$@" ;;
+  second) become second && exec sleep 3600 ;;
+  agent) shift && exec nsenter -t "$TWO_HOSTS_SECOND" -n -i -u -m taskset -c 1 sh -c "$*" ;; # in place of ssh
+esac
+
+become first
+TWO_HOSTS_ROLE=second "${isolated[@]}" "$self" &
+second=$!
+trap 'kill "$second"' EXIT
+await grep -qx sleep "/proc/$second/comm"
+ip link add eth0 type veth peer name eth0 netns "$second"
+ip address add 10.77.0.1/24 dev eth0
+ip link set eth0 up
+nsenter -t "$second" -n sh -c 'ip address add 10.77.0.2/24 dev eth0 && ip link set eth0 up'
+await grep -qx up /sys/class/net/eth0/operstate
+await nsenter -t "$second" -m grep -qx up /sys/class/net/eth0/operstate
+
+export TWO_HOSTS_ROLE=agent TWO_HOSTS_SECOND=$second PRTE_MCA_plm_ssh_agent=$self OMPI_MCA_plm_rsh_agent=$self
+taskset -c 0 mpirun -n 2 --host 10.77.0.1,10.77.0.2 --bind-to none \
+  -x UCX_NET_DEVICES=eth0 -x DICTCOMM_RENDEZVOUS=10.77.0.1:29600 "$@"

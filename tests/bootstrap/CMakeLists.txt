@@ -1,0 +1,8 @@
+add_executable(dictcomm_bootstrap_tests rendezvous_test.cpp settings_test.cpp)
+target_link_libraries(dictcomm_bootstrap_tests PRIVATE dictcomm_options dictcomm_transports GTest::gtest_main)
+target_compile_options(dictcomm_bootstrap_tests PRIVATE -O0)
+
+# In groups, since loading UCX takes longer than most of these tests do.
+add_test(NAME Bootstrap.Rendezvous COMMAND dictcomm_bootstrap_tests --gtest_filter=*/Rendezvous.*:Meeting.*)
+add_test(NAME Bootstrap.Settings COMMAND dictcomm_bootstrap_tests --gtest_filter=-*/Rendezvous.*:Meeting.*)
+set_tests_properties(Bootstrap.Rendezvous Bootstrap.Settings PROPERTIES TIMEOUT 600)

@@ -1,0 +1,404 @@
+// Ranks are real processes, and meet on loopback or on a local socket.
+#include "transports/bootstrap/rendezvous.hpp"
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+#include <netinet/in.h>
+
+#include <deque>
+#include <fstream>
+#include <system_error>
+#include <thread>
+
+#include <dictcomm/error.hpp>
+
+#include "tests/bootstrap/child.hpp"
+
+namespace dictcomm::detail::rendezvous {
+namespace {
+
+using namespace std::chrono_literals;
+using test_process::Child;
+using test_process::Variables;
+using Body = std::function<std::string()>;
+
+constexpr uid_t kNobody = 65534;
+
+Socket::TimePoint soon() { return std::chrono::steady_clock::now() + 30s; }
+
+std::unique_ptr<Bootstrap> meet(const Config& config) { return meet_peers(config, read_settings(config)); }
+
+// Its length and its bytes depend on all three; rank 0's is empty for salt 0.
+Bytes part_of(int rank, int salt, int unit) {
+  Bytes part(static_cast<std::size_t>((rank + salt % 3) * unit));
+  for (std::size_t i = 0; i < part.size(); ++i) part[i] = static_cast<std::byte>(i * 7 + rank * 31U + salt);
+  return part;
+}
+
+void check_gather(Bootstrap& peers, int salt, int unit = 5) {
+  std::vector<Bytes> expected(static_cast<std::size_t>(peers.size()));
+  for (int rank = 0; rank < peers.size(); ++rank) expected[rank] = part_of(rank, salt, unit);
+  if (peers.all_gather(expected[peers.rank()]) != expected) throw std::runtime_error("wrong parts");
+}
+
+// "RANK/SIZE" after two checked gathers.
+Body gathers(const Config& config, int salt = 0, int unit = 5) {
+  return [=] {
+    const auto peers = meet(config);
+    check_gather(*peers, salt, unit);
+    check_gather(*peers, salt + 1, unit);
+    return fmt::format("{}/{}", peers->rank(), peers->size());
+  };
+}
+
+// An Error becomes "CODE [RANKS] MESSAGE".
+Body rank_process(const Body& body, const Variables& variables = {}) {
+  return [=]() -> std::string {
+    test_process::use_variables(variables);
+    try {
+      return body();
+    } catch (const Error& error) {
+      std::string ranks;
+      for (const int rank : error.ranks()) ranks += fmt::format("{}{}", ranks.empty() ? "" : " ", rank);
+      return fmt::format("{} [{}] {}", name(error.code()), ranks, error.what());
+    }
+  };
+}
+
+// Rank 0 starts last.
+void expect_job(int size, const std::function<Body(int)>& make) {
+  std::deque<Child> ranks;
+  for (int rank = size - 1; rank >= 0; --rank) ranks.emplace_front(make(rank));
+  for (int rank = 0; rank < size; ++rank) EXPECT_EQ(ranks[rank].output(), fmt::format("{}/{}", rank, size));
+}
+
+// A meeting point that is this test's alone.
+class Site {
+ public:
+  explicit Site(const std::string& host) {
+    static int count = 0;
+    text_ = fmt::format("@dictcomm-test-{}-{}", getpid(), ++count);
+    if (host == "local") return;
+    // A bound socket that does not listen keeps the port from others, and lets rank 0 bind it too.
+    SocketAddress address = resolve({host, 1}).front();
+    reinterpret_cast<sockaddr_in*>(address.get())->sin_port = 0;
+    holder_.reset(socket(address.family(), SOCK_STREAM, 0));
+    const int on = 1;
+    if (setsockopt(holder_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+        bind(holder_.get(), address.get(), address.length) != 0 ||
+        getsockname(holder_.get(), address.get(), &address.length) != 0) {
+      throw std::system_error(errno, std::generic_category(), host);
+    }
+    text_ = address.text();
+  }
+
+  const std::string& text() const { return text_; }
+  std::string port() const { return text_.substr(text_.rfind(':') + 1); }
+  SocketAddress address() const { return resolve(parse_meeting_point(text_).value()).front(); }
+  Config config(int rank, int size, std::chrono::milliseconds timeout = 30s, const std::string& token = "ours") const {
+    return {.rank = rank, .size = size, .rendezvous = text_, .connect_timeout = timeout, .token = token};
+  }
+
+  // Connects once rank 0 listens.
+  Link call() const {
+    for (const auto deadline = soon();; std::this_thread::sleep_for(1ms)) {
+      try {
+        return {Socket::connect(address(), deadline)};
+      } catch (const std::system_error&) {
+        if (std::chrono::steady_clock::now() > deadline) throw;
+      }
+    }
+  }
+
+ private:
+  FileDescriptor holder_;
+  std::string text_;
+};
+
+Message next_message(Link& link) {
+  const auto deadline = soon();
+  do {
+    if (auto message = link.take()) return *message;
+  } while (link.socket.wait(POLLIN, deadline) && link.socket.receive(link.inbox));
+  throw std::runtime_error("no message came");
+}
+
+Link answer_call(const Socket& listener) {
+  if (!listener.wait(POLLIN, soon())) throw std::runtime_error("nobody called");
+  Link link{listener.accept()};
+  next_message(link);
+  return link;
+}
+
+// The test itself takes the place of a rank, so that it knows when rank 0 has admitted it.
+Link join_as(const Site& site, int rank, int size) {
+  Link link = site.call();
+  link.socket.send(encode_message(Hello{rank, size, 30'000, "ours"}), soon());
+  std::get<Admitted>(next_message(link));
+  return link;
+}
+
+Bytes of_version_99(const Message& message) {
+  Bytes bytes = encode_message(message);
+  bytes[4] = std::byte{99};
+  return bytes;
+}
+
+class Rendezvous : public ::testing::TestWithParam<std::string> {
+ protected:
+  Body rank(int number, int size, std::chrono::milliseconds timeout = 30s, const std::string& token = "ours") const {
+    return rank_process(gathers(site_.config(number, size, timeout, token)));
+  }
+  const Site& site() const { return site_; }
+
+ private:
+  Site site_{GetParam() == "tcp" ? "127.0.0.1" : "local"};
+};
+INSTANTIATE_TEST_SUITE_P(Over, Rendezvous, ::testing::Values("local", "tcp"), [](auto& each) { return each.param; });
+
+TEST_P(Rendezvous, GathersUnevenPartsAtAnySize) {
+  for (const int size : {1, 2, 3, 5, 12, 100}) expect_job(size, [&](int number) { return rank(number, size); });
+}
+
+TEST_P(Rendezvous, GathersPartsLargerThanSocketBuffers) {
+  expect_job(3, [&](int number) { return rank_process(gathers(site().config(number, 3), 0, 1 << 20)); });
+}
+
+TEST_P(Rendezvous, KeepsManyMeetingsAtOnePointApartAndLeaksNoDescriptor) {
+  expect_job(4, [&](int number) {
+    return rank_process([&, number] {
+      const auto open_descriptors = [] {
+        int count = 0;
+        for (int fd = 0; fd < 1024; ++fd) count += fcntl(fd, F_GETFD) >= 0 ? 1 : 0;
+        return count;
+      };
+      const int before = open_descriptors();
+      std::deque<std::unique_ptr<Bootstrap>> held;
+      for (int round = 0; round < 100; ++round) {
+        held.push_back(meet(site().config(number, 4)));
+        if (round % 7 == number) std::this_thread::sleep_for(1ms);
+        if (round % 2 == 0) check_gather(*held.front(), round);
+        if (held.size() == 3) held.pop_front();
+      }
+      held.clear();
+      return open_descriptors() == before ? fmt::format("{}/4", number) : "leaked";
+    });
+  });
+}
+
+TEST_P(Rendezvous, SocketsAreClosedOnExec) {
+  expect_job(2, [&](int number) {
+    return rank_process([&, number] {
+      const auto inheritable = [] {
+        int count = 0;
+        for (int fd = 0; fd < 1024; ++fd) count += fcntl(fd, F_GETFD) == 0 ? 1 : 0;
+        return count;
+      };
+      const int before = inheritable();
+      const auto peers = meet(site().config(number, 2));
+      return inheritable() == before ? fmt::format("{}/2", number) : "inheritable";
+    });
+  });
+}
+
+TEST_P(Rendezvous, SurvivesStrayAndSilentConnections) {
+  Child hub(rank(0, 2));
+  std::vector<Link> strays(200);
+  for (Link& stray : strays) stray = site().call();
+  site().call();
+  const Bytes hello = encode_message(Hello{1, 2, 1, "ours"});
+  strays.emplace_back(site().call()).socket.send(std::span(hello).first(hello.size() - 1), soon());
+  const std::pair<Bytes, const char*> unwelcome[] = {
+      {Bytes(100, std::byte{'G'}), "does not speak"},
+      {of_version_99(Hello{1, 2, 1, "ours"}), "version 99"},
+      {encode_message(Parts{}), "did not begin with a greeting"},
+      {encode_message(Hello{1, 2, 1, std::string(2000, 't')}), "over the limit"},
+      {encode_message(Hello{0, 2, 1, "ours"}), "already joined as rank 0"},
+      {encode_message(Hello{2, 2, 1, "ours"}), "no rank 2"}};
+  for (const auto& [bytes, reason] : unwelcome) {
+    Link link = site().call();
+    link.socket.send(bytes, soon());
+    EXPECT_CONTAINS(std::get<Failure>(next_message(link)).text, reason);
+  }
+  EXPECT_EQ(Child(rank(1, 2)).output(), "1/2");
+  EXPECT_EQ(hub.output(), "0/2");
+}
+
+TEST_P(Rendezvous, RefusesAnotherTokenOrSizeAndGoesOn) {
+  Child hub(rank(0, 2));
+  for (const char* token : {"", "our", "ourz", "ours2"}) {
+    EXPECT_CONTAINS(Child(rank(1, 2, 30s, token)).output(), "refused this process (rank 1 of 2) because its token");
+  }
+  EXPECT_CONTAINS(Child(rank(1, 3)).output(), "its world size is 3 but rank 0's is 2");
+  EXPECT_EQ(Child(rank(1, 2)).output(), "1/2");
+  EXPECT_EQ(hub.output(), "0/2");
+}
+
+TEST_P(Rendezvous, RefusesADuplicateRankAndKeepsTheFirst) {
+  Child hub(rank(0, 3));
+  Link first = join_as(site(), 1, 3);
+  EXPECT_CONTAINS(Child(rank(1, 3)).output(), "another process has already joined as rank 1");
+  EXPECT_CONTAINS(Child(rank(0, 3)).output(), "bootstrap [0] rank 0 cannot listen on " + site().text());
+  const Child last(rank(2, 3));
+  EXPECT_TRUE(std::holds_alternative<Parts>(next_message(first)));
+}
+
+TEST_P(Rendezvous, EveryRankLearnsWhoNeverArrivedWhenTheFirstRunsOutOfTime) {
+  Child hub(rank(0, 6, 1h));
+  Link patient = join_as(site(), 4, 6);
+  Child(rank(1, 6, 30s, "theirs")).output();
+  Child hasty(rank(2, 6, 300ms));
+  const std::string expected = "ranks 1, 3, 5 never arrived at " + site().text();
+  EXPECT_CONTAINS(hub.output(), "bootstrap [1 3 5] " + expected);
+  EXPECT_CONTAINS(hub.output(), "refused a connection because its token");
+  EXPECT_EQ(hasty.output(), hub.output());
+  EXPECT_CONTAINS(std::get<Failure>(next_message(patient)).text, expected);
+}
+
+TEST_P(Rendezvous, AnAbsentRankZeroIsNamedWithWhatWasTried) {
+  const std::string output = Child(rank(1, 2, 50ms)).output();
+  EXPECT_CONTAINS(output, "bootstrap [0] rank 0 at " + site().text() + " could not be reached");
+  EXPECT_CONTAINS(output, "tried " + site().text() + " (Connection refused)");
+}
+
+TEST_P(Rendezvous, SurvivorsNameARankThatDiesDuringStartUp) {
+  for (const int victim : {0, 2}) {
+    std::deque<Child> ranks;
+    for (int number = 0; number < 3; ++number) {
+      ranks.emplace_back(rank_process([&] {
+        const auto peers = meet(site().config(number, 3));
+        if (number == victim) raise(SIGKILL);
+        check_gather(*peers, 1, 1 << 20);  // large, so that it is still being sent when the other end closes
+        return "gathered";
+      }));
+    }
+    for (const int survivor : {1, 2 - victim}) {
+      EXPECT_CONTAINS(ranks[survivor].output(), fmt::format("bootstrap [{0}] rank {0} ", victim));
+      EXPECT_CONTAINS(ranks[survivor].output(), "left during start-up");
+    }
+  }
+}
+
+TEST_P(Rendezvous, ARankThatLeavesEndsTheWaitForOthers) {
+  Child hub(rank(0, 3, 1h));
+  join_as(site(), 1, 3);
+  EXPECT_EQ(hub.output(), "bootstrap [1] rank 1 left during start-up");
+}
+
+TEST_P(Rendezvous, ASilentRankIsNamedAtTheDeadline) {
+  Child hub(rank(0, 3));
+  const Link silent = join_as(site(), 1, 3);
+  Child waiting(rank(2, 3, 300ms));
+  EXPECT_CONTAINS(hub.output(), "bootstrap [1] rank 1 arrived, but then fell silent");
+  EXPECT_EQ(waiting.output(), hub.output());
+}
+
+TEST_P(Rendezvous, ARankCopesWithWhateverListensInRankZerosPlace) {
+  const Socket listener = Socket::listen(site().address());
+  const std::pair<Bytes, const char*> answers[] = {{Bytes(20, std::byte{'H'}), "does not speak"},
+                                                   {of_version_99(Failure{}), "version 99"},
+                                                   {encode_message(Parts{}), "out of turn"}};
+  for (const auto& [bytes, reason] : answers) {
+    Child spoke(rank(1, 2));
+    answer_call(listener);  // hanging up without an answer makes it call again
+    const Link link = answer_call(listener);
+    link.socket.send(bytes, soon());
+    EXPECT_CONTAINS(spoke.output(), reason);
+  }
+  EXPECT_CONTAINS(Child(rank(1, 2, 10ms)).output(), "connected, but got no answer");
+}
+
+TEST(Meeting, ALocalSocketIsForOneUserOnBothSides) {
+  if (Child([] { return setuid(kNobody) == 0 && setuid(0) != 0 ? "changed" : ""; }).output().empty() ||
+      geteuid() == kNobody) {
+    GTEST_SKIP() << "only root can start a process of another user";
+  }
+  const Site site("local");
+  const auto as_nobody = [](const Body& body) { return [=] { return setuid(kNobody) == 0 ? body() : "no setuid"; }; };
+  Child hub(rank_process(gathers(site.config(0, 2))));
+  EXPECT_CONTAINS(Child(as_nobody(rank_process(gathers(site.config(1, 2))))).output(), "is a process of another user");
+  const Body unchecked_call = [&] {
+    Link link = site.call();
+    link.socket.send(encode_message(Hello{1, 2, 30'000, "ours"}), soon());
+    return std::get<Failure>(next_message(link)).text;
+  };
+  EXPECT_EQ(Child(as_nobody(unchecked_call)).output(), "it belongs to another user");
+  EXPECT_EQ(Child(rank_process(gathers(site.config(1, 2)))).output(), "1/2");
+  EXPECT_EQ(hub.output(), "0/2");
+}
+
+TEST(Meeting, WorksOverIPv6) {
+  std::optional<Site> site;
+  try {
+    site.emplace("::1");
+  } catch (const std::system_error& error) {
+    GTEST_SKIP() << "loopback has no IPv6 address: " << error.what();
+  }
+  expect_job(2, [&](int rank) { return rank_process(gathers(site->config(rank, 2))); });
+}
+
+TEST(Meeting, WorksFromMasterAddrAndListensOnlyThere) {
+  const Site site("127.0.0.1");
+  const auto rank = [&](const char* number) {
+    return rank_process(
+        gathers({}),
+        {{"RANK", number}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "127.0.0.1"}, {"MASTER_PORT", site.port()}});
+  };
+  Child hub(rank("0"));
+  site.call();
+  std::ifstream table("/proc/net/tcp");
+  const std::string sockets(std::istreambuf_iterator<char>(table), {});
+  const std::string listening = fmt::format(":{:04X} 00000000:0000 0A", std::stoi(site.port()));
+  EXPECT_CONTAINS(sockets, "0100007F" + listening);
+  EXPECT_LACKS(sockets, "00000000" + listening);
+  EXPECT_EQ(Child(rank("1")).output(), "1/2");
+  EXPECT_EQ(hub.output(), "0/2");
+}
+
+TEST(Meeting, TwoJobsThatStartAtOnceKeepTheirOwnRanks) {
+  std::deque<Child> ranks;
+  for (int i = 0; i < 8; ++i) {
+    const int job = i % 2;
+    ranks.emplace_back(rank_process(gathers({}, job), {{"OMPI_COMM_WORLD_RANK", std::to_string(i / 2)},
+                                                       {"OMPI_COMM_WORLD_SIZE", "4"},
+                                                       {"OMPI_COMM_WORLD_LOCAL_SIZE", "4"},
+                                                       {"PMIX_NAMESPACE", fmt::format("test-{}@{}", getpid(), job)}}));
+  }
+  for (int i = 0; i < 8; ++i) EXPECT_EQ(ranks[i].output(), fmt::format("{}/4", i / 2));
+}
+
+TEST(Meeting, AloneGathersItsOwnPart) { EXPECT_EQ(Child(rank_process(gathers({}))).output(), "0/1"); }
+
+TEST(Meeting, UsesTheCallersAllGatherAndChecksIt) {
+  const auto outcome = [](const std::function<void(std::vector<Bytes>&)>& spoil) {
+    const auto gather = [spoil, salt = 0](std::span<const std::byte> mine) mutable {
+      std::vector<Bytes> parts{part_of(0, salt, 5), Bytes(mine.begin(), mine.end()), part_of(2, salt, 5)};
+      ++salt;
+      spoil(parts);
+      return parts;
+    };
+    return Child(rank_process(gathers({.rank = 1, .size = 3, .all_gather_bytes = gather}))).output();
+  };
+  EXPECT_EQ(outcome([](auto&) {}), "1/3");
+  EXPECT_CONTAINS(outcome([](auto& parts) { parts.pop_back(); }), "returned 2 parts in a world of 3");
+  EXPECT_CONTAINS(outcome([](auto& parts) { parts[1].swap(parts[2]); }), "in rank order");
+  EXPECT_EQ(outcome([](auto&) { throw std::runtime_error("no route"); }),
+            "bootstrap [1] Config::all_gather_bytes on rank 1 threw: no route");
+}
+
+TEST(SlowMeeting, WarnsOnceOfWhoIsMissing) {
+  const Site site("local");
+  for (const auto& [rank, words] :
+       {std::pair{0, "still waiting for ranks 1-2"}, {1, "rank 1 has not reached rank 0 yet; tried"}}) {
+    Config config = site.config(rank, 3, 1s);
+    config.warn_after = 50ms;
+    std::vector<std::string> warnings;
+    EXPECT_THROW(meet_peers(config, read_settings(config), [&](std::string_view text) { warnings.emplace_back(text); }),
+                 Error);
+    ASSERT_EQ(warnings.size(), 1U);
+    EXPECT_CONTAINS(warnings[0], words);
+  }
+}
+
+}  // namespace
+}  // namespace dictcomm::detail::rendezvous

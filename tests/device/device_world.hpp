@@ -1,0 +1,84 @@
+// Every rank runs every test, on the simulated device or, with DICTCOMM_TEST_DEVICE=cuda, on a real one.
+#pragma once
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tests/device/simulated_device.hpp"
+#include "tests/runtime/world.hpp"
+
+namespace dictcomm::test {
+
+WatchedPlatform& watched();
+bool is_simulated();
+/// Each rank has its own, if there are enough.
+Device own_device();
+detail::Accelerator& api(Device device = own_device());
+/// Whether UCX can carry the device's memory, so that a sound link must go direct.
+bool can_go_direct();
+
+/// The value with each of its tensors replaced.
+Value map_tensors(const Value& value, const std::function<Tensor(const Tensor&)>& change);
+// These copy all the memory that a tensor spans, and keep its strides. They use none of the code under test.
+Tensor on_device(const Tensor& tensor, Device device = own_device());
+Dict on_device(const Dict& dict);
+Value on_host(const Value& value);
+/// Whether all of the value's tensors are there.
+testing::AssertionResult lies_on(const Value& value, Device device);
+
+/// Floats that sum exactly, and differ by rank, by position and by salt; and their sum over the ranks.
+Tensor ramp(int count, int of_rank, int salt = 0);
+Tensor ramp_sum(int count, int salt = 0);
+
+using Variables = std::map<std::string, std::string>;
+
+/// Sets variables for a scope.
+class ScopedVariables {
+ public:
+  explicit ScopedVariables(const Variables& variables);
+  ScopedVariables(const ScopedVariables&) = delete;
+  ScopedVariables& operator=(const ScopedVariables&) = delete;
+  ~ScopedVariables();
+
+ private:
+  std::map<std::string, std::optional<std::string>> before_;
+};
+
+/// A further communicator of the same ranks, and the warnings that it has given on this one.
+struct Group {
+  explicit Group(const Variables& variables = {}, Config config = {});
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group() = default;
+
+  std::vector<std::string> warnings;
+  Communicator comm;
+};
+
+/// Settings that send device memory one way.
+struct Route {
+  std::string name;
+  DevicePath path;
+  Variables variables;
+};
+// NOLINTNEXTLINE(readability-identifier-naming)
+inline void PrintTo(const Route& route, std::ostream* out) { *out << route.name; }
+
+/// Its tests run once for each route, on one communicator for each, and none may give a warning.
+class OnEveryRoute : public testing::TestWithParam<Route> {
+ protected:
+  static Communicator& comm();
+  void TearDown() override;
+};
+
+}  // namespace dictcomm::test
+
+/// The value's tensors are all on this rank's device, and it is identical to a host value.
+#define EXPECT_ON_DEVICE(actual, ...)                                                \
+  do {                                                                               \
+    const ::dictcomm::Value checked = (actual);                                      \
+    EXPECT_TRUE(::dictcomm::test::lies_on(checked, ::dictcomm::test::own_device())); \
+    EXPECT_IDENTICAL(::dictcomm::test::on_host(checked), __VA_ARGS__);               \
+  } while (false)

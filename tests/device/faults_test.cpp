@@ -1,0 +1,162 @@
+// Direct links that lose or damage data.
+#include "tests/device/device_world.hpp"
+
+namespace dictcomm::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = LinkFault::Kind;
+
+// With these, the probe's largest message lies between the two sizes, and every payload's is above both.
+const Variables kVariables{{"DICTCOMM_RIDE_BYTES", "0"}, {"DICTCOMM_PIECE_BYTES", "16384"}};
+constexpr std::size_t kSeenByProbe = 32 << 10;
+constexpr std::size_t kMissedByProbe = 96 << 10;
+int payload_count() { return 32'000 * size(); }
+
+/// No two payloads are alike, so that stale memory is never right by chance.
+int fresh_salt() {
+  static int salt = 0;
+  return ++salt;
+}
+
+void expect_gather_right(Communicator& comm, int count = payload_count()) {
+  const int salt = fresh_salt();
+  const Key key = "train-losses/mean/pos_l2";
+  std::vector<Dict> expected;
+  for (const int other : ranks_from(0)) expected.push_back({{key, ramp(count, other, salt)}});
+  EXPECT_ON_DEVICE(concat(comm.all_gather(on_device(expected[rank()]))), concat(expected));
+}
+
+void expect_reduce_right(Communicator& comm) {
+  const int salt = fresh_salt();
+  Dict dict{{"x", on_device(ramp(payload_count(), rank(), salt))}};
+  comm.all_reduce_in_place(dict);
+  EXPECT_ON_DEVICE(dict["x"], ramp_sum(payload_count(), salt));
+}
+
+/// Short only where a test has to sit it out.
+Timeout patience(Kind kind) { return kind != Kind::nothing ? 20s : is_simulated() ? 300ms : 1000ms; }
+
+class FaultyLink : public testing::Test {
+  void SetUp() override {
+    NEEDS_RANKS(2);
+    if (!can_go_direct()) GTEST_SKIP() << "this UCX cannot carry CUDA memory";
+    watched().spoiled_messages = 0;
+  }
+  void TearDown() override { watched().fault = {}; }
+};
+
+struct Scenario {
+  const char* name;
+  LinkFault fault;
+  const char* reason;
+  /// If set, the link is sound until this call, which comes after the probe.
+  enum Onset { from_the_start, in_gather, in_reduce } onset = from_the_start;
+};
+// NOLINTNEXTLINE(readability-identifier-naming)
+void PrintTo(const Scenario& scenario, std::ostream* out) { *out << scenario.name; }
+
+class EveryFault : public FaultyLink, public testing::WithParamInterface<Scenario> {};
+
+TEST_P(EveryFault, EndsInTheRightResultAndOneWarning) {
+  const auto& [name, fault, reason, onset] = GetParam();
+  Group group(kVariables, {.device_path = DevicePath::automatic, .device_timeout = patience(fault.kind)});
+  if (onset != Scenario::from_the_start) {
+    expect_gather_right(group.comm);
+    EXPECT_TRUE(group.comm.stats().device_paths.at((rank() + 1) % size()).starts_with("direct"));
+    EXPECT_TRUE(group.warnings.empty());
+  }
+  watched().fault = fault;
+  if (onset == Scenario::in_reduce) expect_reduce_right(group.comm);
+  expect_gather_right(group.comm);
+  const int spoiled = watched().spoiled_messages;
+  expect_reduce_right(group.comm);
+  for (const int count : {5, 64, 16384}) expect_gather_right(group.comm, count);
+  EXPECT_EQ(watched().spoiled_messages, spoiled) << "the faulty link is still in use";
+
+  const std::vector<std::string> paths = group.comm.stats().device_paths;
+  for (const int peer : ranks_from(0)) {
+    if (peer == rank()) continue;
+    const bool faulty = fault.from.value_or(rank()) == rank() && fault.to.value_or(peer) == peer;
+    EXPECT_TRUE(faulty ? paths.at(peer).starts_with("staged: ") && paths[peer].find(reason) != std::string::npos
+                       : paths.at(peer).starts_with("direct"))
+        << "to rank " << peer << ": " << paths[peer];
+  }
+  EXPECT_EQ(group.warnings.size(), rank() == 0 ? 1U : 0U);
+  for (const std::string& warning : group.warnings) {
+    for (const char* word : {reason, "IOMMU", "from rank 1 to rank 0"})
+      EXPECT_NE(warning.find(word), std::string::npos) << word << " is not in: " << warning;
+  }
+}
+
+constexpr const char* kInFlight = "damaged in flight";
+constexpr Scenario kScenarios[] = {
+    {"Zeros", {Kind::zeros}, "arrived as zeros"},
+    {"Garbage", {Kind::garbage}, "arrived damaged"},
+    {"OneBit", {.kind = Kind::one_bit, .above = kSeenByProbe}, "arrived damaged"},
+    {"Stale", {Kind::stale}, "did not arrive"},
+    {"Nothing", {Kind::nothing}, "did not arrive"},
+    {"NothingOneWay", {Kind::nothing, 1, 0}, "did not arrive"},
+    {"ZerosOneWay", {Kind::zeros, 1, 0}, "arrived as zeros"},
+    {"ZerosAboveASize", {.kind = Kind::zeros, .above = kSeenByProbe}, "arrived as zeros"},
+    {"ZerosAboveTheProbesSize", {.kind = Kind::zeros, .above = kMissedByProbe}, kInFlight},
+    {"LaterZeros", {Kind::zeros}, kInFlight, Scenario::in_reduce},
+    {"LaterGarbageOneWay", {Kind::garbage, 1, 0}, kInFlight, Scenario::in_reduce},
+    {"LaterOneBit", {Kind::one_bit}, kInFlight, Scenario::in_gather},
+    {"LaterStale", {Kind::stale}, kInFlight, Scenario::in_gather}};
+INSTANTIATE_TEST_SUITE_P(Faults, EveryFault, testing::ValuesIn(kScenarios), testing::PrintToStringParamName());
+
+TEST_F(FaultyLink, ASecondFaultGivesNoSecondWarning) {
+  Group group(kVariables, {.device_path = DevicePath::automatic});
+  watched().fault = {Kind::zeros, 1, 0};
+  expect_gather_right(group.comm);
+  watched().fault = {Kind::garbage};
+  expect_reduce_right(group.comm);
+  EXPECT_TRUE(group.comm.stats().device_paths.at((rank() + 1) % size()).starts_with("staged"));
+  EXPECT_EQ(group.warnings.size(), rank() == 0 ? 1U : 0U);
+}
+
+TEST_F(FaultyLink, NothingArrivingInMidCallIsADeviceErrorOnAllRanks) {
+  Group group(kVariables, {.device_path = DevicePath::automatic, .device_timeout = patience(Kind::nothing)});
+  expect_gather_right(group.comm);
+  watched().fault = {Kind::nothing, 0, 1};
+  const Dict dict{{"x", on_device(ramp(payload_count(), rank()))}};
+  EXPECT_ALL_FAIL(group.comm.all_gather(dict), Errc::device, Ranks{1}, "never finished", "DICTCOMM_DEVICE_PATH=staged");
+  EXPECT_ERROR(group.comm.barrier(), Errc::device, "never finished");
+}
+
+TEST_F(FaultyLink, TheDirectSettingFailsInsteadOfFallingBack) {
+  const Dict dict{{"x", on_device(ramp(payload_count(), rank()))}};
+  for (const bool later : {false, true}) {
+    watched().fault = {};
+    Group group(kVariables, {.device_path = DevicePath::direct});
+    if (later) expect_reduce_right(group.comm);
+    watched().fault = {Kind::zeros, 1, 0};
+    EXPECT_ALL_FAIL(group.comm.all_reduce(dict), Errc::device, (Ranks{0, 1}), "set to direct", "from rank 1 to rank 0",
+                    later ? kInFlight : "arrived as zeros");
+  }
+}
+
+TEST_F(FaultyLink, OneRankThatAsksForStagingKeepsAllOffTheLink) {
+  Group group(kVariables, {.device_path = is_last() ? DevicePath::staged : DevicePath::direct});
+  watched().fault = {Kind::zeros};
+  expect_reduce_right(group.comm);
+  EXPECT_EQ(watched().spoiled_messages, 0);
+  EXPECT_TRUE(group.warnings.empty());
+}
+
+TEST_F(FaultyLink, AUcxWithoutCudaIsStagedQuietlyUnlessDirectIsRequired) {
+  watched().fault = {Kind::no_cuda_in_ucx};
+  Group group(kVariables, {.device_path = DevicePath::automatic});
+  expect_gather_right(group.comm);
+  expect_reduce_right(group.comm);
+  EXPECT_TRUE(group.comm.stats().device_paths.at((rank() + 1) % size()).ends_with("cannot carry CUDA memory"));
+  EXPECT_TRUE(group.warnings.empty());
+
+  Group strict(kVariables, {.device_path = DevicePath::direct});
+  EXPECT_ALL_FAIL(strict.comm.all_gather({{"x", on_device(ramp(5, 0))}}), Errc::device, ranks_from(0),
+                  "cannot carry CUDA memory");
+}
+
+}  // namespace
+}  // namespace dictcomm::test

@@ -1,0 +1,27 @@
+add_executable(dictcomm_failure_tests failures_test.cpp interruption_test.cpp marks_test.cpp)
+target_link_libraries(dictcomm_failure_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
+target_precompile_headers(dictcomm_failure_tests REUSE_FROM dictcomm_test_support)
+
+add_test(NAME Failures COMMAND dictcomm_failure_tests --gtest_filter=Failures.*:Interruption.*)
+add_test(NAME Failures.delays COMMAND dictcomm_failure_tests --gtest_filter=Delays.*)
+add_test(NAME Failures.marks COMMAND dictcomm_failure_tests --gtest_filter=Rounds.*:Measured.*)
+add_test(NAME Failures.soak.chaos COMMAND dictcomm_failure_tests --gtest_filter=Rounds.OfChaos*)
+add_test(NAME Failures.soak.exits COMMAND dictcomm_failure_tests --gtest_filter=Rounds.OfExits*)
+set_tests_properties(Failures.soak.chaos Failures.soak.exits PROPERTIES
+  ENVIRONMENT DICTCOMM_TEST_ROUNDS=1000 LABELS soak RUN_SERIAL ON)
+
+add_executable(dictcomm_watch_tests watch_test.cpp)
+target_link_libraries(dictcomm_watch_tests PRIVATE dictcomm_options dictcomm_transports GTest::gtest_main)
+target_compile_options(dictcomm_watch_tests PRIVATE -O0)
+add_test(NAME Watch COMMAND dictcomm_watch_tests)
+set_tests_properties(Watch PROPERTIES LABELS threads TIMEOUT 120)
+
+add_executable(dictcomm_threads_tests threads_test.cpp)
+target_link_libraries(dictcomm_threads_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
+target_precompile_headers(dictcomm_threads_tests REUSE_FROM dictcomm_test_support)
+add_test(NAME Threads COMMAND dictcomm_threads_tests)
+set_tests_properties(Threads PROPERTIES LABELS threads TIMEOUT 300)
+if(DICTCOMM_SANITIZE STREQUAL "thread")
+  # UCX's hook on madvise runs as a thread ends, and enters a ThreadSanitizer that has already forgotten that thread.
+  set_property(TEST Watch Threads APPEND PROPERTY ENVIRONMENT UCX_MEM_EVENTS=no TSAN_OPTIONS=halt_on_error=1)
+endif()

@@ -1,0 +1,153 @@
+// Frames, and Cereal objects.
+#include <optional>
+#include <sstream>
+
+#include <cereal/types/memory.hpp>
+#include <cereal/types/optional.hpp>
+
+#include "serialization/frame.hpp"
+#include "serialization/hash.hpp"
+#include "serialization/tensor_access.hpp"
+#include "tests/fuzz/targets.hpp"
+#include "tests/support/user_types.hpp"
+
+namespace dictcomm::fuzz {
+namespace {
+
+using detail::FrameHeader;
+
+enum class Mode : std::uint8_t {
+  whole,      ///< a frame
+  in_parts,   ///< its counts and its structure, from which the lengths follow, so that insertions get past them
+  from_peer,  ///< the same, read as between ranks
+  object
+};
+
+struct Checkpoint {
+  test::Progress progress;
+  std::vector<bool> frozen;
+  std::optional<double> extra;
+  std::vector<std::shared_ptr<test::Schedule>> schedules;
+  std::unique_ptr<Checkpoint> previous;
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(progress, frozen, extra, schedules, previous);
+  }
+};
+
+Bytes with_checksum(Bytes frame) {
+  if (frame.size() < sizeof(FrameHeader)) return frame;
+  const std::uint64_t checksum = detail::hash_bytes(ByteView(frame).subspan(offsetof(FrameHeader, structure_bytes)));
+  std::memcpy(&frame[offsetof(FrameHeader, checksum)], &checksum, sizeof checksum);
+  return frame;
+}
+
+Bytes assemble(ByteReader parts) {
+  FrameHeader header{detail::kFrameMagic, detail::kFrameVersion, 0, 0, 0, parts.get_count(), parts.get_count()};
+  header.data_bytes = parts.get<std::uint8_t>() * detail::kAlignment;
+  header.structure_bytes = parts.left();
+  ByteWriter frame;
+  frame.put(header);
+  frame.append(parts.rest());
+  if (header.tensors != 0) frame.align(detail::kAlignment);
+  std::memset(frame.extend(header.data_bytes), 1, header.data_bytes);
+  return with_checksum(copy_of(frame.view()));
+}
+
+Bytes take_apart(Mode mode, const Dict& dict) {
+  detail::FrameWriter writer;
+  writer.plan(dict, {.detach_bytes = mode == Mode::from_peer ? 16 : SIZE_MAX});
+  Bytes frame(writer.size());
+  writer.write(frame.data());
+  ByteReader reader(frame);
+  const auto header = reader.get<FrameHeader>();
+  ByteWriter parts;
+  parts.put_count(header.entries);
+  parts.put_count(header.tensors);
+  parts.put(static_cast<std::uint8_t>(header.data_bytes / detail::kAlignment));
+  parts.append(reader.take(header.structure_bytes));
+  return seed(static_cast<unsigned>(mode), parts.view());
+}
+
+void read_whole(const Bytes& frame) {
+  const Dict dict = decode(frame);
+  try {
+    const Bytes again = detail::encode_frame(dict);
+    require(again.size() <= frame.size(), "a decoded dict is larger than its frame");
+    require(detail::encode_frame(decode(again)) == again, "a round trip changed a dict");
+    std::ostringstream() << dict;
+  } catch (const Error& error) {
+    throw std::logic_error(error.what());
+  }
+}
+
+void read_from_peer(const Bytes& frame) {
+  detail::ReadOptions options{.owner = detail::allocate_buffer(frame.size()), .origin = detail::Origin::peer};
+  options.make_detached = [](DType dtype, const Shape& shape, detail::Storage /*storage*/) {
+    const auto count = detail::element_count(shape);
+    require(count.has_value(), "a detached tensor has an impossible shape");
+    if (*count > 256) return Tensor::empty(dtype, {0});
+    Tensor tensor = Tensor::empty(dtype, shape);
+    std::fill_n(detail::data_of(tensor), tensor.byte_size(), std::byte{0});
+    return tensor;
+  };
+  std::copy(frame.begin(), frame.end(), options.owner.get());
+  const Dict dict = detail::read_frame({options.owner.get(), frame.size()}, options);
+  for (const auto& entry : dict) require(dict.contains(entry.key), "a key cannot be looked up");
+  detail::encode_frame(Dict(dict));
+}
+
+void run(ByteView input) {
+  ByteReader reader(input);
+  switch (reader.get_enum(Mode::object)) {
+    case Mode::whole:
+      return read_whole(with_checksum(copy_of(reader.rest())));
+    case Mode::in_parts:
+      return read_whole(assemble(reader));
+    case Mode::from_peer:
+      return read_from_peer(assemble(reader));
+    case Mode::object:
+      Checkpoint checkpoint;
+      return detail::load_bytes(checkpoint, reader.rest());
+  }
+}
+
+std::vector<Bytes> seeds() {
+  std::vector<Dict> dicts = {
+      {},
+      {{"loss", 0.5}, {7, true}, {"step", 12}, {"none", nullptr}, {"a key too long to be held inline", "text"}},
+      {{"list", List{1, Bytes(3), Dict{{"x", List{}}}}}, {"tuple", Value::tagged("tuple", List{1.0, 2})}},
+      {{"many", List(600, Dict{{"", nullptr}})}}};
+  for (int dtype = 0; dtype < static_cast<int>(detail::kDTypeCount); ++dtype) {
+    static constexpr std::uint64_t kZeros[12]{};
+    const auto tensor = [dtype](const Shape& shape) { return Tensor::view(kZeros, static_cast<DType>(dtype), shape); };
+    dicts.push_back({{"matrix", tensor({2, 3})}, {"scalar", tensor({})}, {"empty", tensor({0, 4})}});
+  }
+  std::vector<Bytes> all;
+  for (const Dict& dict : dicts) {
+    all.push_back(seed(static_cast<unsigned>(Mode::whole), detail::encode_frame(dict)));
+    for (const Mode mode : {Mode::in_parts, Mode::from_peer}) all.push_back(take_apart(mode, dict));
+  }
+
+  const auto shared = std::make_shared<test::ConstantSchedule>(0.1);
+  Checkpoint checkpoint;
+  checkpoint.progress.note = "note";
+  checkpoint.progress.curves["loss"] = {1, 2};
+  checkpoint.frozen = {true, false};
+  checkpoint.extra = 0.5;
+  checkpoint.schedules = {shared, std::make_shared<test::WarmUpSchedule>(5), shared, nullptr};
+  checkpoint.previous = std::make_unique<Checkpoint>();
+  for (const Checkpoint* each : {&checkpoint, checkpoint.previous.get()}) {
+    ByteWriter object;
+    detail::save_bytes(*each, object);
+    all.push_back(seed(static_cast<unsigned>(Mode::object), object.view()));
+  }
+  return all;
+}
+
+}  // namespace
+
+const Target frames{run, seeds};
+
+}  // namespace dictcomm::fuzz

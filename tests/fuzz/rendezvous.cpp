@@ -1,0 +1,106 @@
+// What arrives at a rank's listening sockets, and the settings that people type. Nothing here opens a socket.
+#include <cstdlib>
+#include <string>
+
+#include "tests/fuzz/targets.hpp"
+#include "transports/bootstrap/address.hpp"
+#include "transports/bootstrap/messages.hpp"
+#include "transports/bootstrap/settings.hpp"
+#include "transports/control/messages.hpp"
+
+namespace dictcomm::fuzz {
+namespace {
+
+namespace control = detail::control;
+namespace meeting = detail::rendezvous;
+
+enum class Mode : std::uint8_t { meeting, control, meeting_point, setting };
+
+constexpr int kWorldSize = 300;
+constexpr const char* kVariables[] = {"DICTCOMM_TIMEOUT", "DICTCOMM_MAX_BYTES",   "DICTCOMM_MAX_DEPTH",
+                                      "DICTCOMM_DEVICE",  "DICTCOMM_DEVICE_PATH", "DICTCOMM_PIECE_BYTES"};
+
+void read_meeting(ByteView bytes) {
+  while (const auto parsed = meeting::parse_message(bytes, UINT64_MAX)) {
+    require(parsed->length <= bytes.size(), "a message is longer than what arrived");
+    require(encode_message(parsed->message) == copy_of(bytes.first(parsed->length)), "a round trip changed a message");
+    require(!meeting::parse_message(bytes.first(parsed->length - 1), UINT64_MAX), "part of a message passed for one");
+    bytes = bytes.subspan(parsed->length);
+  }
+}
+
+Bytes encoded(const control::Message& message) {
+  ByteWriter out;
+  write_message(message, out);
+  return copy_of(out.view());
+}
+
+void read_control(ByteView bytes) {
+  while (const auto message = control::take_message(bytes, kWorldSize)) {
+    const Bytes written = encoded(*message);
+    ByteView rest = written;
+    const auto again = control::take_message(rest, kWorldSize);
+    require(again && rest.empty() && encoded(*again) == written, "a round trip changed a message");
+  }
+}
+
+void read_meeting_point(std::string_view text) {
+  const auto point = detail::parse_meeting_point(text);
+  if (!point) return;
+  const auto again = detail::parse_meeting_point(point->text());
+  require(again && again->name == point->name && again->port == point->port, "a round trip changed a meeting point");
+}
+
+void read_setting(ByteReader reader) {
+  const char* name = kVariables[reader.get<std::uint8_t>() % std::size(kVariables)];
+  std::string entry = name + ('=' + std::string(detail::text_of(reader.rest())));
+  putenv(entry.data());  // setenv() would keep every value for ever
+  const std::unique_ptr<const char, int (*)(const char*)> unset(name, unsetenv);
+  Config config;
+  if (name != std::string_view("DICTCOMM_MAX_BYTES")) config.max_bytes = 1;  // the default takes files to find
+  const detail::Settings settings = detail::read_settings(config);
+  require(settings.timeout.count() > 0 && settings.device.value_or(0) >= 0 && settings.shared.max_bytes > 0 &&
+              settings.shared.max_depth > 0 && settings.shared.piece_bytes >= 64,
+          "a setting is out of its range");
+}
+
+void run(ByteView input) {
+  ByteReader reader(input);
+  switch (reader.get_enum(Mode::setting)) {
+    case Mode::meeting:
+      return read_meeting(reader.rest());
+    case Mode::control:
+      return read_control(reader.rest());
+    case Mode::meeting_point:
+      return read_meeting_point(detail::text_of(reader.rest()));
+    case Mode::setting:
+      return read_setting(reader);
+  }
+}
+
+std::vector<Bytes> seeds() {
+  std::vector<Bytes> all;
+  const auto add = [&all](Mode mode, ByteView bytes) { all.push_back(seed(static_cast<unsigned>(mode), bytes)); };
+  for (const meeting::Message& message :
+       std::vector<meeting::Message>{meeting::Hello{1, 4, 5000, "token"}, meeting::Admitted{},
+                                     meeting::Parts{{Bytes(3), Bytes()}}, meeting::Failure{{1, 2}, "never came"}}) {
+    add(Mode::meeting, encode_message(message));
+  }
+  for (const control::Message& message :
+       std::vector<control::Message>{control::Hello{{1, 2}, 3}, control::Welcome{}, control::Farewell{},
+                                     control::Notice{9, Errc::peer_failed, {2, 200}, "killed"}, control::Query{},
+                                     control::Withdrawal{4}, control::Status{1, 2, 3, true}}) {
+    add(Mode::control, encoded(message));
+  }
+  for (const char* text : {"host:29500", " [::1]:29500 ", "@name"}) add(Mode::meeting_point, detail::bytes_of(text));
+  unsigned variable = 0;
+  for (const char* text : {"1.5 Hours", "1GiB", "1e3", "0", "Staged", " 64 kb "})
+    add(Mode::setting, seed(variable++, detail::bytes_of(text)));
+  return all;
+}
+
+}  // namespace
+
+const Target rendezvous{run, seeds};
+
+}  // namespace dictcomm::fuzz

@@ -1,0 +1,36 @@
+# A project with settings of its own, which takes dictcomm from REPOSITORY and checks that they are left alone.
+cmake_minimum_required(VERSION 3.22)
+project(parent LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_FLAGS -ffast-math)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs)
+
+function(describe_settings result)
+  get_cmake_property(names VARIABLES)
+  list(FILTER names INCLUDE REGEX "^(CMAKE_(BUILD|CXX|INSTALL|POSITION|EXPORT)_|CMAKE_.*(_FLAGS|_OUTPUT_DIR)|CPACK_|BUILD_)")
+  get_directory_property(options COMPILE_OPTIONS)
+  set(settings "options=${options}")
+  foreach(name IN LISTS names)
+    list(APPEND settings "${name}=${${name}}")
+  endforeach()
+  set(${result} "${settings}" PARENT_SCOPE)
+endfunction()
+
+include(FetchContent)
+describe_settings(before)
+FetchContent_Declare(dictcomm GIT_REPOSITORY ${REPOSITORY} GIT_TAG main)
+FetchContent_MakeAvailable(dictcomm)
+describe_settings(changed)
+list(REMOVE_ITEM changed ${before})
+if(changed)
+  message(FATAL_ERROR "dictcomm has changed its parent's settings: ${changed}")
+endif()
+
+add_executable(consumer ../consumer/main.cpp)
+target_link_libraries(consumer PRIVATE dictcomm::dictcomm)
+add_custom_target(launch COMMAND dictcomm::launcher run -n 2 $<TARGET_FILE:consumer>)
+install(TARGETS consumer)
+
+set(inherited "$<TARGET_PROPERTY:consumer,COMPILE_OPTIONS>$<TARGET_PROPERTY:consumer,COMPILE_DEFINITIONS>")
+add_custom_target(no_flags_are_inherited ALL COMMAND test "x${inherited}" = x VERBATIM)

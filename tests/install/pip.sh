@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# pip.sh folder|wheel|git: installs the working tree by that route into a new virtual environment, and uses it there.
+set -euo pipefail
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# shellcheck source=tests/install/outsider.sh
+source "$here/outsider.sh"
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+# Nothing of ./dev's packages may be found.
+PATH=$(tr : '\n' <<<"$PATH" | grep -v '/\.deps/\|/build[^/]*/bin$' | paste -sd :)
+unset CMAKE_PREFIX_PATH LD_LIBRARY_PATH PYTHONPATH
+export UCX_NET_DEVICES=lo
+
+publish_working_tree "$work/origin.git" README.md pyproject.toml .gitignore python
+git clone --quiet origin.git checkout
+python3 -m venv env
+case $1 in
+  folder) (cd checkout && ../env/bin/pip install --quiet .) ;;
+  git) env/bin/pip install --quiet "git+file://$work/origin.git" ;;
+  wheel)
+    env/bin/pip wheel --quiet --no-deps --wheel-dir dist ./checkout
+    env/bin/pip install --quiet dist/dictcomm-*.whl
+    ;;
+  *) fail "unknown route '$1'" ;;
+esac
+rm -rf checkout origin.git
+
+cat >job.py <<'END'
+import importlib.resources, importlib.util, pathlib, sys
+import dictcomm
+
+comm = dictcomm.connect()
+assert comm.all_reduce({"a": 1, comm.rank: 2.5}) == {"a": 2, 0: 2.5, 1: 2.5}
+assert importlib.util.find_spec("torch") is None
+assert all((importlib.resources.files(dictcomm) / name).is_file() for name in ("py.typed", "_native.pyi"))
+loaded = [line for line in pathlib.Path("/proc/self/maps").read_text().splitlines() if "libucp" in line]
+assert loaded and all(sys.prefix in line for line in loaded), loaded
+END
+env/bin/dictcomm run -n 2 env/bin/python job.py
+env/bin/dictcomm run -n 2 env/bin/dictcomm doctor
+[[ $(env/bin/dictcomm --version) == "dictcomm $(env/bin/python -c 'import dictcomm; print(dictcomm.__version__)')" ]] ||
+  fail "the command and the package differ in version"
+
+# UCX may lie in another site-packages.
+mkdir elsewhere
+mv env/lib/python*/site-packages/libucx* elsewhere
+PYTHONPATH=$work/elsewhere env/bin/python -c 'import dictcomm; assert dictcomm.connect().all_reduce(1) == 1'
+PYTHONPATH=$work/elsewhere env/bin/dictcomm doctor

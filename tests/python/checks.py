@@ -1,0 +1,50 @@
+"""What the tests share. It leaves torch for them to import."""
+
+import contextlib
+import dataclasses
+import struct
+import sys
+
+import numpy as np
+import pytest
+
+
+def fingerprint(value):
+    """Equal only for values of the same types, order, shapes and bits."""
+    cls = type(value)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        plain = value.detach().resolve_conj().resolve_neg().cpu()
+        data = torch.empty(plain.shape, dtype=plain.dtype).copy_(plain).reshape(-1).view(torch.uint8).tolist()
+        return cls, value.dtype, tuple(value.shape), value.requires_grad, value.device, bytes(data)
+    if isinstance(value, np.ndarray | np.generic):
+        data = fingerprint(list(value.flat)) if value.dtype.hasobject else value.tobytes()
+        return cls, value.dtype, value.shape, data
+    if isinstance(value, dict):
+        entries = tuple((fingerprint(key), fingerprint(item)) for key, item in value.items())
+        return cls, getattr(value, "default_factory", None), entries
+    if isinstance(value, list | tuple):
+        return cls, tuple(map(fingerprint, value))
+    if isinstance(value, set | frozenset):
+        return cls, frozenset(map(fingerprint, value))
+    if dataclasses.is_dataclass(value):
+        return cls, fingerprint(
+            {**{field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, **vars(value)}
+        )
+    return cls, struct.pack("d", value) if cls is float else value
+
+
+def assert_identical(actual, expected):
+    assert fingerprint(actual) == fingerprint(expected), f"{actual!r} is not {expected!r}"
+
+
+@contextlib.contextmanager
+def all_fail(comm, error_class, ranks, *words):
+    """Every rank raises the same recoverable error, and the next call works."""
+    with pytest.raises(error_class) as caught:
+        yield
+    message = str(caught.value)
+    assert [word for word in words if word not in message] == [], message
+    assert caught.value.recoverable
+    assert caught.value.ranks == ranks
+    assert comm.all_gather(message) == [message] * comm.size

@@ -1,0 +1,64 @@
+# Every rank runs the whole of this program. By hand: dictcomm run -n 3 dictcomm_collective_tests --gtest_filter=...
+add_executable(dictcomm_collective_tests
+  agreement_test.cpp async_test.cpp broadcast_in_place_test.cpp gather_test.cpp in_place_test.cpp join_test.cpp
+  reduce_keys_test.cpp reduce_numbers_test.cpp reduce_property_test.cpp reference.cpp shortcuts_test.cpp split_test.cpp
+  traffic_test.cpp world.cpp)
+target_link_libraries(dictcomm_collective_tests PRIVATE dictcomm dictcomm_test_support)
+add_dependencies(dictcomm_collective_tests dictcomm_cli)
+
+add_executable(dictcomm_runtime_tests concat_test.cpp journal_test.cpp own_world_test.cpp)
+target_link_libraries(dictcomm_runtime_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
+
+foreach(target dictcomm_collective_tests dictcomm_runtime_tests)
+  target_precompile_headers(${target} REUSE_FROM dictcomm_test_support)
+endforeach()
+
+set(transport_shm UCX_NET_DEVICES=lo UCX_TLS=all)
+set(transport_tcp UCX_NET_DEVICES=lo UCX_TLS=tcp)
+
+# Ways to lower the thresholds, so that small inputs reach every algorithm.
+set(variant_log_rounds DICTCOMM_DIRECT_RANKS=1)
+set(variant_no_riding DICTCOMM_RIDE_BYTES=0)
+set(variant_small_pieces DICTCOMM_PIECE_BYTES=64)
+set(variant_small_table DICTCOMM_KEY_TABLE_SLOTS=4)
+
+function(add_collective_test transport ranks)
+  string(JOIN "." name Collectives ${transport} ${ranks} ${ARGN})
+  set(environment ${transport_${transport}} DICTCOMM_TIMEOUT=30s
+    DICTCOMM_TEST_RANKS=${ranks} DICTCOMM_TEST_TRANSPORT=${transport})
+  set(filter "*")
+  foreach(variant IN LISTS ARGN)
+    list(APPEND environment ${variant_${variant}})
+    set(filter "-Traffic.*")
+  endforeach()
+  add_test(NAME ${name} COMMAND dictcomm_cli run -n ${ranks} --
+    $<TARGET_FILE:dictcomm_collective_tests> --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" PROCESSORS ${ranks} TIMEOUT 300)
+endfunction()
+
+foreach(ranks 1 2 3 4 5 8 12)
+  add_collective_test(shm ${ranks})
+  add_collective_test(tcp ${ranks})
+endforeach()
+add_collective_test(shm 1 no_riding small_pieces small_table)
+add_collective_test(shm 2 log_rounds)
+add_collective_test(shm 2 no_riding)
+add_collective_test(shm 3 log_rounds)
+add_collective_test(shm 3 small_pieces)
+add_collective_test(shm 3 small_table)
+add_collective_test(shm 4 log_rounds no_riding)
+add_collective_test(shm 5 log_rounds small_table)
+add_collective_test(shm 5 no_riding small_pieces)
+add_collective_test(shm 7 log_rounds no_riding small_pieces small_table)
+add_collective_test(shm 8 log_rounds)
+add_collective_test(shm 12 no_riding)
+add_collective_test(tcp 2 no_riding small_pieces)
+add_collective_test(tcp 3 log_rounds no_riding small_pieces small_table)
+
+add_test(NAME Runtime COMMAND dictcomm_runtime_tests --gtest_filter=-Long.*)
+add_test(NAME Runtime.tcp COMMAND dictcomm_runtime_tests --gtest_filter=Deadline.ALate*:Waiting.*)
+add_test(NAME Runtime.long COMMAND dictcomm_runtime_tests --gtest_filter=Long.*)
+set_tests_properties(Runtime Runtime.long PROPERTIES ENVIRONMENT "${transport_shm}")
+set_tests_properties(Runtime.tcp PROPERTIES ENVIRONMENT "${transport_tcp}")
+# This one needs 13 GiB of memory.
+set_tests_properties(Runtime.long PROPERTIES LABELS long RUN_SERIAL ON)

@@ -1,0 +1,13 @@
+add_executable(dictcomm_scale_tests scale_test.cpp ${PROJECT_SOURCE_DIR}/bench/workloads.cpp)
+target_link_libraries(dictcomm_scale_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
+target_precompile_headers(dictcomm_scale_tests REUSE_FROM dictcomm_test_support)
+if(DICTCOMM_SANITIZE)
+  set_source_files_properties(scale_test.cpp PROPERTIES COMPILE_DEFINITIONS DICTCOMM_SANITIZED)
+endif()
+
+add_test(NAME Scale COMMAND dictcomm_scale_tests --gtest_filter=-Soak.*)
+set_tests_properties(Scale PROPERTIES ENVIRONMENT UCX_NET_DEVICES=lo)
+foreach(name RaggedAt64Ranks RaggedAt256Ranks AMillionCallsWithNewKeys)
+  add_test(NAME Scale.${name} COMMAND dictcomm_scale_tests --gtest_filter=Soak.${name})
+  set_tests_properties(Scale.${name} PROPERTIES ENVIRONMENT UCX_NET_DEVICES=lo LABELS soak RUN_SERIAL ON)
+endforeach()

@@ -1,0 +1,6 @@
+add_executable(dictcomm_serialization_tests frame_test.cpp object_test.cpp value_test.cpp)
+target_link_libraries(dictcomm_serialization_tests
+  PRIVATE dictcomm_serialization dictcomm_test_support dictcomm_xxhash GTest::gtest_main)
+target_compile_definitions(dictcomm_serialization_tests PRIVATE SAMPLE_FRAME="${CMAKE_CURRENT_SOURCE_DIR}/version_1.hex")
+target_precompile_headers(dictcomm_serialization_tests REUSE_FROM dictcomm_test_support)
+add_test(NAME Serialization COMMAND dictcomm_serialization_tests)

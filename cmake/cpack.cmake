@@ -1,0 +1,26 @@
+# `cpack` in the build folder makes a .tar.gz, and a .deb too where dpkg can supply the UCX that was built against.
+
+set(CPACK_GENERATOR TGZ)
+set(CPACK_PACKAGE_FILE_NAME dictcomm-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_VENDOR dictcomm)
+set(CPACK_PACKAGE_CONTACT "dictcomm maintainers" CACHE STRING "The Maintainer field of the .deb")
+set(CPACK_PACKAGE_DESCRIPTION "A C++20 library for trainers, with its headers, launcher and doctor.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_VERBATIM_VARIABLES ON)
+set(CPACK_SOURCE_GENERATOR TGZ)
+set(CPACK_SOURCE_IGNORE_FILES "/\\.git/" "/\\.deps/" "^${PROJECT_SOURCE_DIR}/build[^/]*/")
+
+file(REAL_PATH ${DICTCOMM_UCP_LIBRARY} ucp_file)
+execute_process(COMMAND dpkg-query --search ${ucp_file} RESULT_VARIABLE ucx_is_foreign OUTPUT_QUIET ERROR_QUIET)
+if(NOT ucx_is_foreign)
+  list(APPEND CPACK_GENERATOR DEB)
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
+  if(NOT foreign_cereal)
+    set(CPACK_DEBIAN_PACKAGE_DEPENDS libcereal-dev)
+  endif()
+endif()
+
+include(CPack)

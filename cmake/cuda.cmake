@@ -1,0 +1,38 @@
+# Sets DICTCOMM_WITH_CUDA, and enables the language if so.
+
+set(DICTCOMM_CUDA AUTO CACHE STRING "Build with CUDA: AUTO (if the toolkit is found), ON or OFF")
+set(DICTCOMM_WITH_CUDA OFF)
+if(DICTCOMM_CUDA STREQUAL "AUTO")
+  find_package(CUDAToolkit 12 QUIET)
+elseif(DICTCOMM_CUDA)
+  find_package(CUDAToolkit 12 REQUIRED)
+endif()
+if(NOT DICTCOMM_CUDA OR NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  message(STATUS "dictcomm: building without CUDA")
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # From the T4 to Blackwell. Code for 8.0 also runs on 8.6 and 8.9, and the last entry leaves PTX for later GPUs.
+  if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+    set(CMAKE_CUDA_ARCHITECTURES 70-real 80-real 90)
+  elseif(CUDAToolkit_VERSION VERSION_LESS 13)
+    set(CMAKE_CUDA_ARCHITECTURES 70-real 80-real 90-real 100-real 120)
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 120)
+  endif()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+set(DICTCOMM_WITH_CUDA ON)
+
+# Without -fmad=false the GPU would fuse multiplications and additions, and give other bits than the host.
+set(cuda_flags -std=c++20 -fmad=false --expt-relaxed-constexpr -Wno-deprecated-gpu-targets)
+if(DICTCOMM_WERROR)
+  list(APPEND cuda_flags --Werror=all-warnings)
+endif()
+target_compile_options(dictcomm_options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")

@@ -9,7 +9,7 @@ namespace dictcomm {
 
 template <class T>
 struct detail::Pending {
-  std::future<T> result;
+  std::future<std::future<T>> result;  // see outcome_of
   std::function<void(std::string_view)> warn;
   std::shared_ptr<std::atomic<bool>> has_warned_of_failure;
   const unsigned forks = fork_count();
@@ -52,6 +52,15 @@ class StreamMark {
   std::shared_ptr<detail::DeviceEvent> event_;
 };
 
+/// Runs `work` and returns a ready future, the only owner of its result or exception. If two threads shared an
+/// exception, ThreadSanitizer would report a race, because it cannot see libstdc++ count the owners.
+template <class T, class Work>
+std::future<T> outcome_of(Work work) {
+  std::packaged_task<T()> task(std::move(work));
+  task();
+  return task.get_future();
+}
+
 }  // namespace
 
 template <class T>
@@ -75,7 +84,7 @@ Future<T>::~Future() {
     return;
   }
   try {
-    pending_->result.get();
+    pending_->result.get().get();
   } catch (const Error& error) {
     // Every call after a fatal error has that same one.
     if (error.recoverable() || !pending_->has_warned_of_failure->exchange(true))
@@ -90,7 +99,7 @@ T Future<T>::get() {
   if (!pending_) throw Error(Errc::invalid_argument, "this future's result has been taken, or it has been moved from");
   if (pending_->is_forked())
     throw Error(Errc::invalid_argument, "this future belongs to the parent of this forked process; use it there");
-  return std::exchange(pending_, nullptr)->result.get();
+  return std::exchange(pending_, nullptr)->result.get().get();
 }
 
 template <class T>
@@ -108,9 +117,9 @@ template <class T, class Job>
 Future<T> Communicator::submit(Job job) {
   State& self = own_state();
   // The job lets go of its inputs before the result is ready, so that no tensor's owner is released after get().
-  const auto task = std::make_shared<std::packaged_task<T()>>([&self, job = std::move(job)]() mutable {
+  const auto task = std::make_shared<std::packaged_task<std::future<T>()>>([&self, job = std::move(job)]() mutable {
     Job once = std::move(job);
-    return once(self);
+    return outcome_of<T>([&] { return once(self); });
   });
   auto pending = std::make_unique<detail::Pending<T>>();
   pending->result = task->get_future();

@@ -179,6 +179,21 @@ TEST(Threads, AnErrorThatNobodyTookIsAWarning) {
   });
 }
 
+// Many times, so that the caller is often done with an error before the async thread is done with its call.
+TEST(Threads, AnErrorIsReadAndFreedWhileTheAsyncThreadTidiesUp) {
+  expect_ranks_pass(1, [](Config config) {
+    constexpr int kRounds = 2000;
+    int warnings = 0;
+    config.on_warning = [&](std::string_view) { ++warnings; };
+    Communicator comm = Communicator::connect(config);
+    for (int round = 0; round < kRounds; ++round) {
+      EXPECT_ERROR(comm.all_reduce_async({{"name", "text"}}).get(), Errc::invalid_argument, R"("name" is)");
+      (void)comm.all_reduce_async({{"name", "text"}});
+    }
+    EXPECT_EQ(warnings, kRounds);
+  });
+}
+
 TEST(Threads, AFailureThatNobodyTookIsOneWarning) {
   expect_ranks_pass(2, [](Config config) {
     std::vector<std::string> warnings;

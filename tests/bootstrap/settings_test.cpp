@@ -236,6 +236,17 @@ TEST(Placement, ReadsAddressesAsPeopleTypeThemAndNamesABadValue) {
   EXPECT_CONTAINS(place_error(own(), {.token = std::string(1025, 't')}), "Config::token has 1025 bytes");
 }
 
+TEST(Placement, AHostHasOnlyTheCharactersOfANameOrAnAddress) {
+  for (const std::string text : {"Node_7.a-b.:5", "10.0.0.1:5", "[fe80::1%eth0.2]:5", "[::ffff:10.0.0.1]:5"}) {
+    EXPECT_EQ(place(own(), {.rendezvous = text}), "1/2 " + text);
+  }
+  for (const std::string text : {"[@a]:5", "user@a:5", "a,b:5", "a\tb:5", "$HOST:5", "a%b:5"}) {
+    EXPECT_CONTAINS(place_error(own(), {.rendezvous = text}), "Config::rendezvous is \"" + text + "\"");
+  }
+  EXPECT_FALSE(parse_meeting_point(std::string("a\0b:5", 5)));  // the resolver would look up "a"
+  EXPECT_CONTAINS(place_error(plain() + Variables{{"MASTER_ADDR", "@a"}}), "MASTER_ADDR is \"@a\"");
+}
+
 Bytes bytes_of(std::string_view text) {
   const auto view = std::as_bytes(std::span(text));
   return {view.begin(), view.end()};

@@ -24,6 +24,15 @@ std::string host_and_port(std::string_view host, std::string_view port) {
                                                   : fmt::format("[{}]:{}", host, port);
 }
 
+// A name, an IPv4 address, or an IPv6 address with perhaps a zone, such as "fe80::1%eth0".
+bool is_host(std::string_view host) {
+  const std::string_view marks = host.find(':') == std::string_view::npos ? ".-_" : ".-_:%";
+  return !host.empty() && std::ranges::all_of(host, [marks](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+           marks.find(c) != std::string_view::npos;
+  });
+}
+
 }  // namespace
 
 std::string SocketAddress::text() const {
@@ -50,7 +59,7 @@ std::optional<MeetingPoint> parse_meeting_point(std::string_view text) {
   std::string_view host = trim(text.substr(0, colon));
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) host = trim(host.substr(1, host.size() - 2));
-  if (host.empty() || host.find_first_of(bracketed ? "[]/ " : "[]/ :") != std::string_view::npos) return std::nullopt;
+  if (!is_host(host) || (!bracketed && host.find(':') != std::string_view::npos)) return std::nullopt;
   const auto port = parse_count(text.substr(colon + 1));
   if (!port || *port == 0 || *port > UINT16_MAX) return std::nullopt;
   return MeetingPoint{std::string(host), static_cast<std::uint16_t>(*port)};

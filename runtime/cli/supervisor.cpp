@@ -9,10 +9,10 @@
 #include <cerrno>
 #include <cstring>
 #include <map>
-#include <random>
 
 #include "runtime/cli/processes.hpp"
 #include "runtime/cli/stand_in.hpp"
+#include "transports/bootstrap/token.hpp"
 #include "transports/rank_list.hpp"
 
 namespace dictcomm::detail {
@@ -26,11 +26,6 @@ constexpr milliseconds kLeftoverGrace{200};
 // Adopting an orphan raises no signal, so an ending job looks for them this often.
 constexpr int kTickMilliseconds = 20;
 constexpr int kStandInMilliseconds = 200;
-
-std::string random_text() {
-  std::random_device device;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", device(), device(), device(), device());
-}
 
 class Supervisor {
  public:
@@ -164,8 +159,8 @@ class Supervisor {
   const RunOptions& options_;
   const FileDescriptor& relay_;
   // Any user can list the names of local sockets, so the token is a second secret.
-  const std::string rendezvous_ = options_.rendezvous.empty() ? "@dictcomm-" + random_text() : options_.rendezvous;
-  const std::string token_ = options_.token.empty() ? random_text() : options_.token;
+  const std::string rendezvous_ = options_.rendezvous.empty() ? "@dictcomm-" + random_token() : options_.rendezvous;
+  const std::string token_ = options_.token.empty() ? random_token() : options_.token;
   const int size_ = options_.nodes * options_.ranks;
   StandIn stand_in_{parse_meeting_point(rendezvous_).value(), token_, size_};
   FileDescriptor child_ended_;

@@ -81,7 +81,7 @@ class Site {
     if (host == "local") return;
     // A bound socket that does not listen keeps the port from others, and lets rank 0 bind it too.
     SocketAddress address = resolve({host, 1}).front();
-    reinterpret_cast<sockaddr_in*>(address.get())->sin_port = 0;
+    address.port() = 0;
     holder_.reset(socket(address.family(), SOCK_STREAM, 0));
     const int on = 1;
     if (setsockopt(holder_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||

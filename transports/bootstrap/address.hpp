@@ -1,4 +1,5 @@
 #pragma once
+#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <cstddef>
@@ -18,6 +19,8 @@ struct SocketAddress {
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   int family() const { return storage.ss_family; }
+  /// In network byte order. IPv4 and IPv6 keep it at the same place.
+  in_port_t& port() { return reinterpret_cast<sockaddr_in*>(&storage)->sin_port; }
   /// "10.0.0.1:29500", "[::1]:29500" or "@name".
   std::string text() const;
 };

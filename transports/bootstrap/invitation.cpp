@@ -6,8 +6,6 @@
 
 #include <algorithm>
 #include <future>
-#include <map>
-#include <random>
 #include <sstream>
 #include <system_error>
 #include <thread>
@@ -16,7 +14,9 @@
 
 #include "transports/bootstrap/interruption.hpp"
 #include "transports/bootstrap/pmix.hpp"
+#include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/socket.hpp"
+#include "transports/bootstrap/token.hpp"
 #include "transports/control/process.hpp"
 #include "transports/host.hpp"
 
@@ -27,15 +27,12 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
 constexpr milliseconds kFirstDial{100};
-constexpr milliseconds kLongestDial{3000};
-constexpr milliseconds kLongestPause{100};
 
 // Bound but never listening: the rendezvous can bind it again for each meeting, and the kernel gives it to nobody else.
 std::uint16_t reserve_port() {
   static FileDescriptor reservation;
   SocketAddress address = resolve({any_host_address(), 1}).front();
-  in_port_t& port = reinterpret_cast<sockaddr_in*>(address.get())->sin_port;  // at the same place in both families
-  port = 0;
+  address.port() = 0;
   reservation.reset(socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
   if (!reservation || bind(reservation.get(), address.get(), address.length) != 0 ||
@@ -43,10 +40,9 @@ std::uint16_t reserve_port() {
       getsockname(reservation.get(), address.get(), &address.length) != 0) {
     throw std::system_error(errno, std::generic_category(), "reserving a port");
   }
-  return ntohs(port);
+  return ntohs(address.port());
 }
 
-// "TOKEN PORT ADDRESS..."
 /// This host's addresses, without brackets or a port.
 std::vector<std::string> own_hosts() {
   std::vector<std::string> hosts;
@@ -58,10 +54,9 @@ std::vector<std::string> own_hosts() {
   return hosts;
 }
 
+// "TOKEN PORT ADDRESS..."
 std::string write_invitation() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x} {} {}", random(), random(), random(), random(), reserve_port(),
-                     fmt::join(own_hosts(), " "));
+  return fmt::format("{} {} {}", random_token(), reserve_port(), fmt::join(own_hosts(), " "));
 }
 
 // PMIx can block anywhere, so it gets a thread. One that overruns is left waiting, and the next connect waits for it.
@@ -96,25 +91,20 @@ MeetingPoint find_route(std::vector<std::string> hosts, std::uint16_t port, Cloc
   const auto is_own = [&own](const std::string& host) { return std::find(own.begin(), own.end(), host) != own.end(); };
   if (!std::all_of(hosts.begin(), hosts.end(), is_own)) std::erase_if(hosts, is_own);
 
-  std::map<std::string, std::string> outcomes;
-  milliseconds pause{1};
-  for (milliseconds dial = kFirstDial;; dial = std::min(2 * dial, kLongestDial)) {
+  Redial redial;
+  for (milliseconds dial = kFirstDial;; dial = std::min(2 * dial, Redial::kLongestDial)) {
     for (const std::string& host : hosts) {
       MeetingPoint point{host, port};
       try {
         Socket::connect(resolve(point).front(), std::min(Clock::now() + dial, deadline));
         return point;
       } catch (const std::system_error& error) {
-        outcomes[point.text()] = error.code().message();
+        redial.failed(point.text(), error.code().message());
       }
     }
-    pause = std::min(2 * pause, kLongestPause);
-    poll_until({}, std::min(Clock::now() + pause, deadline));
-    if (Clock::now() >= deadline) break;
+    if (!redial.pause(deadline)) break;
   }
-  std::string text = "rank 0 could not be reached within the connect timeout";
-  for (const auto& [where, outcome] : outcomes) text += fmt::format("; tried {} ({})", where, outcome);
-  throw Error(Errc::bootstrap, text, {0});
+  throw Error(Errc::bootstrap, "rank 0 could not be reached within the connect timeout" + redial.tried(), {0});
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ std::vector<SocketAddress> other_meanings(const Meeting& meeting, const std::vec
   std::vector<InterfaceAddress> own = outside_addresses();
   std::set<std::string> named;
   for (auto& [interface, address] : own) {
-    reinterpret_cast<sockaddr_in*>(address.get())->sin_port = htons(meeting.point.port);  // IPv6 has it there too
+    address.port() = htons(meeting.point.port);
     if (is_resolved(address.text())) named.insert(interface);
   }
   std::vector<SocketAddress> others;

@@ -1,11 +1,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 #include <system_error>
 
 #include <dictcomm/error.hpp>
 
+#include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/rendezvous.hpp"
 
 namespace dictcomm::detail::rendezvous {
@@ -14,20 +14,16 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-constexpr milliseconds kLongestPause{100};
-// An address that leads nowhere must leave time for the next one.
-constexpr milliseconds kLongestDial{3000};
 // The hub speaks at the deadline, to say who is missing. Its message needs time to get here.
 constexpr milliseconds kVerdictDelay{500};
 
 class Spoke final : public Bootstrap {
  public:
   explicit Spoke(Meeting meeting) : meeting_(std::move(meeting)) {
-    // Rank 0 may start last, so every failure to reach it is tried again.
-    for (milliseconds pause{1}; !try_to_join(); pause = std::min(2 * pause, kLongestPause)) {
-      poll_until({}, std::min(Clock::now() + pause, meeting_.deadline));
-      if (Clock::now() >= meeting_.deadline) fail("could not be reached within the connect timeout" + tried());
-      warn_if_due(meeting_, [this] { return fmt::format("rank {} has not reached rank 0 yet{}", rank(), tried()); });
+    while (!try_to_join()) {
+      if (!redial_.pause(meeting_.deadline)) fail("could not be reached within the connect timeout" + redial_.tried());
+      warn_if_due(meeting_,
+                  [this] { return fmt::format("rank {} has not reached rank 0 yet{}", rank(), redial_.tried()); });
     }
     receive_parts(0);
   }
@@ -43,28 +39,21 @@ class Spoke final : public Bootstrap {
   }
 
  private:
-  std::string tried() const {
-    std::string text;
-    for (const auto& [where, outcome] : attempts_) text += fmt::format("; tried {} ({})", where, outcome);
-    return text;
-  }
-
   bool try_to_join() {
     try {
       if (addresses_.empty()) addresses_ = resolve(meeting_.point);
     } catch (const Error& error) {  // a scheduler may publish the name only once rank 0 runs
-      attempts_[meeting_.point.text()] = error.what();
+      redial_.failed(meeting_.point.text(), error.what());
     }
     return std::any_of(addresses_.begin(), addresses_.end(),
                        [&](const SocketAddress& each) { return try_address(each); });
   }
 
   bool try_address(const SocketAddress& address) {
-    std::string& outcome = attempts_[address.text()];
     try {
-      link_ = Link{Socket::connect(address, std::min(Clock::now() + kLongestDial, meeting_.deadline))};
+      link_ = Link{Socket::connect(address, std::min(Clock::now() + Redial::kLongestDial, meeting_.deadline))};
     } catch (const std::system_error& error) {
-      outcome = error.code().message();
+      redial_.failed(address.text(), error.code().message());
       return false;
     }
     if (link_.socket.peer_is_another_user()) {
@@ -75,7 +64,7 @@ class Spoke final : public Bootstrap {
     link_.socket.send(encode_message(Hello{rank(), size(), patience, meeting_.token}), meeting_.deadline);
     const std::optional<Message> answer = receive();
     if (!answer) {
-      outcome = "connected, but got no answer";
+      redial_.failed(address.text(), "connected, but got no answer");
       return false;
     }
     if (const auto* refusal = std::get_if<Failure>(&*answer)) {
@@ -120,7 +109,7 @@ class Spoke final : public Bootstrap {
 
   Meeting meeting_;
   std::vector<SocketAddress> addresses_;
-  std::map<std::string, std::string> attempts_;  // the latest outcome at each address
+  Redial redial_;
   Link link_;
 };
 

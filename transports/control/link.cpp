@@ -28,9 +28,6 @@ SocketAddress address_from(const void* address, std::size_t length) {
   return copy;
 }
 
-// Both families keep it at the same place.
-in_port_t& port_of(SocketAddress& address) { return reinterpret_cast<sockaddr_in*>(address.get())->sin_port; }
-
 Socket listen_everywhere() {
   const sockaddr_in6 both{
       .sin6_family = AF_INET6, .sin6_port = 0, .sin6_flowinfo = 0, .sin6_addr = in6addr_any, .sin6_scope_id = 0};
@@ -105,7 +102,7 @@ Bytes Listener::card(const std::optional<SocketAddress>& likely) const {
     std::vector<SocketAddress> others = host_addresses();
     if (likely && likely->family() != AF_UNIX) others.insert(others.begin(), *likely);
     for (SocketAddress& address : others) {
-      port_of(address) = port_of(bound);
+      address.port() = bound.port();
       const auto same = [&address](const SocketAddress& known) { return known.text() == address.text(); };
       if (std::ranges::none_of(addresses, same)) addresses.push_back(address);
     }

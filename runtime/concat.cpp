@@ -80,7 +80,6 @@ Value with_tags_of(const Value& model, Value value) {
 }
 
 Kind kind_of(const Value& value) { return bare(value).kind(); }
-bool is_scalar(const Value& value) { return value.kind() >= Kind::boolean && value.kind() <= Kind::real; }
 
 /// For a dict, this tells only whether it is empty.
 std::size_t row_count(const Value& value) {
@@ -100,10 +99,7 @@ std::size_t row_count(const Value& value) {
 
 Tensor as_tensor(const Value& value) {
   if (!is_scalar(value)) return value.as<Tensor>();
-  const DType dtype = value.kind() == Kind::real      ? DType::f64
-                      : value.kind() == Kind::integer ? DType::i64
-                                                      : DType::boolean;
-  return Tensor::view(&ValueAccess::bits(value), dtype, {});
+  return Tensor::view(&ValueAccess::bits(value), scalar_dtype(value.kind()), {});
 }
 
 bool is_single(const Tensor& tensor) { return tensor.numel() == 1 && !is_complex(tensor.dtype()); }

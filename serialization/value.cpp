@@ -36,10 +36,8 @@ detail::Scalar read_number(const Value& outer, std::string_view wanted, bool (*a
     if (tensor.numel() != 1 || !accept(tensor.dtype())) misread(outer, wanted);
     return detail::read_scalar(tensor.dtype(), detail::readable(tensor).raw_data());
   }
-  if (value.kind() < Kind::boolean || value.kind() > Kind::real) misread(outer, wanted);
-  const DType dtype = value.kind() == Kind::real      ? DType::f64
-                      : value.kind() == Kind::integer ? DType::i64
-                                                      : DType::boolean;
+  if (!detail::is_scalar(value)) misread(outer, wanted);
+  const DType dtype = detail::scalar_dtype(value.kind());
   if (!accept(dtype)) misread(outer, wanted);
   return detail::read_scalar(dtype, &ValueAccess::bits(value));
 }

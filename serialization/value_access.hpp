@@ -22,6 +22,16 @@ struct ValueAccess {
   static bool is_object(const Value& value) { return value.is_object(); }
 };
 
+/// A boolean, an integer or a real, with no tag.
+inline bool is_scalar(const Value& value) {
+  return value.kind() >= Value::Kind::boolean && value.kind() <= Value::Kind::real;
+}
+
+/// The dtype that a scalar's bits have.
+inline DType scalar_dtype(Value::Kind kind) {
+  return kind == Value::Kind::real ? DType::f64 : kind == Value::Kind::integer ? DType::i64 : DType::boolean;
+}
+
 /// What lies beneath all tags.
 inline const Value& bare(const Value& value) {
   const Value* inner = &value;

@@ -22,10 +22,6 @@ using Kind = Value::Kind;
 constexpr double kSmallestF32Weight = 1e-12;
 constexpr double kLargestF32Weight = 1e12;
 
-DType scalar_dtype(Kind kind) {
-  return kind == Kind::real ? DType::f64 : kind == Kind::integer ? DType::i64 : DType::boolean;
-}
-
 void check_choice(Op op, double weight, const Path* rule) {
   const bool good_op = op >= Op::sum && op <= Op::all;
   if (good_op && (weight == 0 || is_usable_weight(weight))) return;
@@ -139,7 +135,7 @@ void Survey::apply_rules(Step& step) const {
 inline void Survey::visit(const Step& parent, const Key& key, const Value& value) {
   Step step = descend(parent, key);
   // A scalar has no more to its form than the head.
-  if (value.kind() >= Kind::boolean && value.kind() <= Kind::real && step.node != nullptr) {
+  if (is_scalar(value) && step.node != nullptr) {
     const Slot* slot = step.node->recent;
     if (slot != nullptr && slot->form.head == head_of(Category::number, step.op, scalar_dtype(value.kind()))) {
       held_.push_back({slot, &value, &ValueAccess::bits(value), step.weight, step.hash, step.op, Role::counts});

@@ -17,6 +17,12 @@ Queue queue_for(Exchange& exchange, Gpu& gpu, const DeviceStream& stream) {
 
 }  // namespace
 
+std::vector<std::uint64_t> trial_pattern(std::uint64_t seed, std::size_t bytes) {
+  std::vector<std::uint64_t> words(bytes / sizeof(std::uint64_t));
+  for (std::size_t i = 0; i < words.size(); ++i) words[i] = mix_hash(seed, i) | 1;
+  return words;
+}
+
 Probe::Probe(Exchange& exchange, Gpu* gpu, int to, int from, std::uint64_t nonce)
     : exchange_(exchange),
       gpu_(gpu),
@@ -29,10 +35,7 @@ Probe::Probe(Exchange& exchange, Gpu* gpu, int to, int from, std::uint64_t nonce
 }
 
 std::vector<std::uint64_t> Probe::pattern(int from, int to) const {
-  std::vector<std::uint64_t> words(bytes_ / sizeof(std::uint64_t));
-  const std::uint64_t seed = mix_hash(mix_hash(nonce_, from), to);
-  for (std::size_t i = 0; i < words.size(); ++i) words[i] = mix_hash(seed, i) | 1;
-  return words;
+  return trial_pattern(mix_hash(mix_hash(nonce_, from), to), bytes_);
 }
 
 Memory Probe::place(const std::vector<std::uint64_t>& words) {

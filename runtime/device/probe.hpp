@@ -8,6 +8,9 @@
 
 namespace dictcomm::detail {
 
+/// Words that depend on the seed and on their position. None is zero.
+std::vector<std::uint64_t> trial_pattern(std::uint64_t seed, std::size_t bytes);
+
 /// One rank's part in a trial of a device path: a pattern to send to one peer, and room for another's.
 /// Patterns differ by pair, by position and from trial to trial, and the room starts out poisoned, so that neither
 /// stale nor misplaced data can pass. The comparison is made on the host.

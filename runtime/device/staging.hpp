@@ -32,7 +32,6 @@ class Staging {
 
   /// At most one message each way for a peer, which must make the matching call.
   void transfer(DeviceMessages sends, DeviceMessages receives);
-  bool is_mapped_by(int peer) const { return mapped_by_[peer]; }
 
  private:
   // In round k a sender fills the slot of chunk k + 1, and has heard that chunk k - 3 has been read.

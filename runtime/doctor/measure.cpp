@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "runtime/device/probe.hpp"
 #include "serialization/buffer_pool.hpp"
 #include "serialization/hash.hpp"
 
@@ -22,10 +23,7 @@ double seconds_since(Clock::time_point start) {
 }
 
 Pattern pattern(int from, int to, int round, std::size_t bytes) {
-  Pattern words(bytes / sizeof(std::uint64_t));
-  const std::uint64_t seed = mix_hash(mix_hash(mix_hash(0, from), to), round);
-  for (std::size_t i = 0; i < words.size(); ++i) words[i] = mix_hash(seed, i) | 1;
-  return words;
+  return trial_pattern(mix_hash(mix_hash(mix_hash(0, from), to), round), bytes);
 }
 
 /// One rank's part in the measurements. Every rank goes through the steps of every pair, as a direct transfer between

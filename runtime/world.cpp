@@ -36,8 +36,8 @@ void start_transport(World& world, Bootstrap& bootstrap) {
   std::vector<Bytes> addresses = bootstrap.all_gather(mine);
   std::vector<int> short_ranks;
   for (int rank = 0; rank < world.size; ++rank) {
-    const bool has_company = std::ranges::count(world.hosts, world.hosts[rank]) > 1;
-    if (addresses[rank].at(addresses[rank].size() - 1) != std::byte{0} && has_company) short_ranks.push_back(rank);
+    const bool says_short = addresses[rank].at(addresses[rank].size() - 1) != std::byte{0};
+    if (says_short && std::ranges::count(world.hosts, world.hosts[rank]) > 1) short_ranks.push_back(rank);
     addresses[rank].pop_back();
   }
   world.transport->set_peers(world.rank, std::move(addresses));

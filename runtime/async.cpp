@@ -21,11 +21,12 @@ namespace {
 
 using detail::Call;
 
-/// The work that was in the caller's stream at submission. The call waits for that much and then uses a stream of its
-/// own, so that it overlaps with what the caller queues meanwhile.
-class StreamMark {
+/// What an async call needs of the thread that made it: its device, and the work that was in its stream. The call waits
+/// for that much and then uses a stream of its own, so that it overlaps with what the caller queues meanwhile.
+class Submission {
  public:
-  StreamMark(const Dict& dict, Stream stream) {
+  /// What is wrong with the stream goes into `refusal`, for all ranks to hear.
+  Submission(const Dict& dict, Stream stream, std::string& refusal) {
     Device device;
     if (!detail::any_tensor(dict, [&device](const Tensor& tensor) {
           device = tensor.device();
@@ -33,23 +34,22 @@ class StreamMark {
         }))
       return;
     try {
-      gpu_ = &detail::Gpu::open(device.index());
-      event_ = std::make_shared<detail::DeviceEvent>(gpu_->api());
-      event_->record(stream);
-    } catch (const Error&) {
-      event_.reset();  // the call meets the same fault in the caller's stream, and tells all ranks
+      detail::Gpu& gpu = detail::Gpu::open(device.index());
+      detail::refuse_capture(gpu, stream);
+      is_ready_ = detail::end_of(gpu.api(), stream);
+    } catch (const Error& error) {
+      if (refusal.empty()) refusal = error.what();
     }
   }
 
-  void await(Call& call, Stream& stream) const {
-    if (!event_) return;
-    call.exchange().wait_until([this] { return event_->is_done(); });
-    stream = gpu_->background_stream();
+  detail::Devices::Background await(Call& call, detail::Devices& devices) const {
+    if (is_ready_) call.exchange().wait_until(is_ready_);
+    return {devices, device_};
   }
 
  private:
-  detail::Gpu* gpu_ = nullptr;
-  std::shared_ptr<detail::DeviceEvent> event_;
+  std::optional<int> device_ = detail::current_device();
+  detail::Condition is_ready_;
 };
 
 /// Runs `work` and returns a ready future, the only owner of its result or exception. If two threads shared an
@@ -132,10 +132,11 @@ Future<T> Communicator::submit(Job job) {
 
 Future<Reduced> Communicator::all_reduce_async(Dict dict, const ReduceOptions& given, CallSite site) {
   own_state();
-  StreamMark mark(dict, given.stream);
-  return submit<Reduced>([dict = std::move(dict), options = given, mark, site](State& self) mutable {
+  ReduceOptions options = given;
+  const Submission submission(dict, options.stream, options.refusal);
+  return submit<Reduced>([dict = std::move(dict), options = std::move(options), submission, site](State& self) {
     return self.run(State::identity_of(options, false), options, site, [&](Call& call) {
-      mark.await(call, options.stream);
+      const auto background = submission.await(call, self.devices);
       return self.all_reduce(call, dict, options);
     });
   });
@@ -143,10 +144,11 @@ Future<Reduced> Communicator::all_reduce_async(Dict dict, const ReduceOptions& g
 
 Future<Contributions> Communicator::all_reduce_in_place_async(Dict& dict, const ReduceOptions& given, CallSite site) {
   own_state();
-  StreamMark mark(dict, given.stream);
-  return submit<Contributions>([&dict, options = given, mark, site](State& self) mutable {
+  ReduceOptions options = given;
+  const Submission submission(dict, options.stream, options.refusal);
+  return submit<Contributions>([&dict, options = std::move(options), submission, site](State& self) {
     return self.run(State::identity_of(options, true), options, site, [&](Call& call) {
-      mark.await(call, options.stream);
+      const auto background = submission.await(call, self.devices);
       return self.all_reduce_in_place(call, dict, options);
     });
   });
@@ -154,13 +156,15 @@ Future<Contributions> Communicator::all_reduce_in_place_async(Dict& dict, const 
 
 Future<std::vector<Dict>> Communicator::all_gather_async(Dict dict, const GatherOptions& given, CallSite site) {
   own_state();
-  StreamMark mark(dict, given.stream);
-  return submit<std::vector<Dict>>([dict = std::move(dict), options = given, mark, site](State& self) mutable {
-    return self.run({detail::CallKind::all_gather, options.label}, options, site, [&](Call& call) {
-      mark.await(call, options.stream);
-      return self.gather(call, dict, options);
-    });
-  });
+  GatherOptions options = given;
+  const Submission submission(dict, options.stream, options.refusal);
+  return submit<std::vector<Dict>>(
+      [dict = std::move(dict), options = std::move(options), submission, site](State& self) {
+        return self.run({detail::CallKind::all_gather, options.label}, options, site, [&](Call& call) {
+          const auto background = submission.await(call, self.devices);
+          return self.gather(call, dict, options);
+        });
+      });
 }
 
 }  // namespace dictcomm

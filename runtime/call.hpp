@@ -86,6 +86,12 @@ class Call {
     return std::span(payloads_).first(notes.size());
   }
 
+  /// A further round, after which all ranks throw if `attempt()` has thrown on any. It ends the life of earlier notes.
+  template <class Attempt>
+  void vote(Attempt&& attempt) {
+    open([&attempt](ByteWriter& /*note*/) { attempt(); }, concatenate);
+  }
+
   /// For a call of join(), before open(): takes on the identity of the others' call, unless all have joined.
   const CallIdentity& follow();
   bool has_joined() const { return has_joined_; }

@@ -141,7 +141,7 @@ Dict Communicator::broadcast(const Dict& dict, int root, const GatherOptions& op
 
 void Communicator::broadcast_in_place(Dict& dict, int root, const GatherOptions& options, CallSite site) {
   idle_state().run({CallKind::broadcast_in_place, options.label, root}, options, site, [&](Call& call) {
-    detail::overwrite_from_root(call, state_->gatherer, state_->devices, dict, options.stream);
+    detail::overwrite_from_root(call, state_->gatherer, state_->devices, dict, options);
   });
 }
 

@@ -9,11 +9,11 @@
 #include <dictcomm/concat.hpp>
 #include <dictcomm/detail/element.hpp>
 
+#include "runtime/device/tensor_moves.hpp"
 #include "runtime/reduce/number.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/tensor_access.hpp"
 #include "serialization/value_access.hpp"
-#include "transports/device/queue.hpp"
 
 namespace dictcomm {
 namespace detail {
@@ -28,14 +28,16 @@ struct TensorRun {
 
 /// Fills a new tensor with the runs, end to end. Nothing else in this file moves a tensor's rows.
 /// It lies on the first device that any run is on, so that a column is not pulled to the host by one plain number.
-Tensor copy_rows(std::span<const TensorRun> runs, DType dtype, const Shape& shape, Stream stream) {
+Tensor copy_rows(std::span<const TensorRun> runs, DType dtype, const Shape& shape, const ConcatOptions& options) {
   const auto on_device =
       std::ranges::find_if(runs, [](const TensorRun& run) { return !run.source->device().is_host(); });
   const Device device = on_device != runs.end() ? on_device->source->device() : Device();
-  Tensor result = Tensor::empty(dtype, shape, device);
-  if (result.numel() == 0) return result;
+  const Stream stream = options.stream;
   std::optional<Queue> queue;
-  if (!device.is_host()) queue.emplace(Gpu::open(device.index()), stream);
+  if (!device.is_host()) queue.emplace(Gpu::open(device.index()), stream, wait_outside_call, options.allocator);
+  const Memory memory = queue ? queue->result(element_count(shape).value_or(0) * item_size(dtype)) : nullptr;
+  Tensor result = queue ? Tensor::view(memory.get(), dtype, shape, {}, device, memory) : Tensor::empty(dtype, shape);
+  if (result.numel() == 0) return result;
   const std::size_t row_bytes = result.byte_size() / shape[0];
   std::unordered_map<const Tensor*, Tensor> ready;
   std::byte* next = data_of(result);
@@ -60,7 +62,7 @@ Value clone(const Value& value, std::optional<Stream> stream) {
   if (value.kind() == Kind::tagged) return Value::tagged(value.tag(), clone(value.untagged(), stream));
   if (value.kind() == Kind::tensor) {
     const Device device = value.as<Tensor>().device();
-    if (!stream && !device.is_host()) Gpu::open(device.index()).api().synchronise();
+    if (!stream && !device.is_host()) after_all_streams(device);
     return value.as<Tensor>().to(device, stream.value_or(Stream()));
   }
   if (value.kind() == Kind::list) {
@@ -141,7 +143,7 @@ struct Row {
   std::size_t rank, index;
 };
 
-void read_ids(const Value& ids, const Key& key, std::size_t rank, std::vector<Row>& rows) {
+void read_ids(const Value& ids, const Key& key, std::size_t rank, Stream stream, std::vector<Row>& rows) {
   std::size_t index = 0;
   const bool is_list = kind_of(ids) == Kind::list;
   for (const Value& tagged : is_list ? std::span<const Value>(ids.as<List>()) : std::span(&ids, 1)) {
@@ -152,7 +154,7 @@ void read_ids(const Value& ids, const Key& key, std::size_t rank, std::vector<Ro
       rows.push_back({ValueAccess::bits(item), rank, index++});
     } else if (item.kind() == Kind::tensor && is_integral(item.as<Tensor>().dtype()) &&
                item.as<Tensor>().numel() == (is_list ? 1 : row_count(item))) {
-      const Tensor tensor = readable(item.as<Tensor>());
+      const Tensor tensor = readable(item.as<Tensor>(), stream);
       for (std::size_t at = 0; at < tensor.byte_size(); at += item_size(tensor.dtype())) {
         rows.push_back({read_scalar(tensor.dtype(), data_of(tensor) + at).exact, rank, index++});
       }
@@ -214,7 +216,7 @@ class Concatenation {
     for (std::size_t rank = 0; rank < parts_.size(); ++rank) {
       const Value* ids = parts_[rank].find(key);
       lengths_.push_back({{key}, ids != nullptr ? row_count(*ids) : 0});
-      if (lengths_.back().rows != 0) read_ids(*ids, key, rank, rows);
+      if (lengths_.back().rows != 0) read_ids(*ids, key, rank, options_.stream, rows);
     }
     std::stable_sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) { return a.id < b.id; });
     Selection selection(options_.limit);
@@ -360,11 +362,11 @@ class Concatenation {
     for (const auto& [rank, first, rows] : selection.runs()) runs.push_back({&*tensors[rank], first, rows});
     std::vector<std::int64_t> shape{checked_int64(selection.rows())};
     shape.insert(shape.end(), row.begin(), row.end());
-    return copy_rows(runs, dtype, shape, options_.stream);
+    return copy_rows(runs, dtype, shape, options_);
   }
 
   Tensor convert(const Tensor& single, DType dtype, std::size_t rank) const {
-    const Scalar number = read_scalar(single.dtype(), readable(single).raw_data());
+    const Scalar number = read_scalar(single.dtype(), readable(single, options_.stream).raw_data());
     Tensor converted = Tensor::empty(dtype, {});
     write_total({is_integral(single.dtype()), number}, dtype, converted.raw_data());
     if (!fits(dtype, number.exact) ||

@@ -4,7 +4,6 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "transports/mapped/mapped_transport.hpp"
 
@@ -165,14 +164,15 @@ void Exchange::wait_slowly() {
   bool was_idle = true;
   for (Progress progress = transport.progress(); progress != Progress::done; progress = transport.progress()) {
     const Clock::time_point now = Clock::now();
-    if (progress == Progress::moving) {
+    if (progress == Progress::moving || (other_transport_ != nullptr && other_transport_->serve())) {
       if (was_idle) totals_.waited += now - last_move;
       last_move = now;
       deadline_.check_peers(now, {});
     } else if (now - last_move < kYieldFor) {
       sched_yield();  // the peer may be waiting for this very core
     } else {
-      transport.sleep(deadline_.check_peers(now, now - last_move));
+      const std::chrono::milliseconds limit = deadline_.check_peers(now, now - last_move);
+      transport.sleep(other_transport_ != nullptr ? std::min(limit, 1ms) : limit);
     }
     was_idle = progress == Progress::idle;
   }
@@ -180,15 +180,8 @@ void Exchange::wait_slowly() {
   world_.watch->set_waiting(false);
 }
 
-void Exchange::wait_until(const std::function<bool()>& done) {
-  const Clock::time_point start = Clock::now();
-  while (!done()) {
-    const Clock::time_point now = Clock::now();
-    deadline_.check_device(now);
-    // A device has no descriptor to sleep on. Each pause is a small part of the time waited so far.
-    now - start < kYieldFor ? std::this_thread::yield()
-                            : std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 32, 5ms));
-  }
+void Exchange::wait_until(const Condition& done) {
+  poll_until(done, [this](Clock::time_point now) { deadline_.check_device(now); });
 }
 
 void Exchange::abandon(const Error& why) noexcept {

@@ -10,6 +10,7 @@
 #include "runtime/deadline.hpp"
 #include "runtime/schedule.hpp"
 #include "runtime/world.hpp"
+#include "transports/device/waiting.hpp"
 
 namespace dictcomm::detail {
 
@@ -59,7 +60,12 @@ class Exchange {
   /// Spins briefly, then sleeps. Throws `timeout` or a peer's failure, after which only abandon() may be called.
   void wait();
   /// Waits for this rank's own device, within the same deadline.
-  void wait_until(const std::function<bool()>& done);
+  void wait_until(const Condition& done);
+  Waiter waiter() {
+    return [this](const Condition& done) { wait_until(done); };
+  }
+  /// From here on, waits keep another transport going too, as a peer may still need it. Null for none.
+  void serve_too(Transport* other) { other_transport_ = other; }
   /// Ends the life of the views of earlier rounds.
   void release() {
     if (world_.transport) world_.transport->release();
@@ -81,6 +87,7 @@ class Exchange {
   std::size_t ride_bytes_;
   int spins_;
   bool reads_peer_memory_ = false;  // in this round, UCX may take data straight from where a peer's program keeps it
+  Transport* other_transport_ = nullptr;
   std::vector<Level> levels_;
   Stats totals_;
   std::array<ByteView, kMaxDirectRanks> notes_;

@@ -37,11 +37,11 @@ std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& 
           throw Error(Errc::invalid_argument,
                       fmt::format("the root {} is not a rank from 0 to {}", root, exchange.size() - 1));
         }
-
+        note.put(static_cast<std::uint8_t>(options.place));
         gives(call, exchange.rank()) ? describe(call, input(), note) : note.put_count(0);
         if (options.place == Place::device && receives(call, exchange.rank()) && devices_.gpu() == nullptr) {
           throw Error(Errc::invalid_argument,
-                      "Place::device needs a GPU, and there is none (" + platform().description() + ")");
+                      "Place::device needs a GPU, and there is none (" + describe_devices() + ")");
         }
       },
       concatenate,
@@ -55,6 +55,10 @@ std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& 
   const bool frames_follow = any([](const Offer& offer) { return offer.frame.size() != offer.frame_bytes; });
   const bool tensors_follow = any([](const Offer& offer) { return offer.detached_bytes != offer.device_bytes; });
   const bool any_on_device = any([](const Offer& offer) { return offer.device_tensors != 0; });
+  const bool any_to_place = any([any_on_device](const Offer& offer) {
+    return offer.place == Place::device || (offer.place == Place::host && any_on_device);
+  });
+  if (any_on_device) make_room_on_device(call, options);
   if (frames_follow) move_frames(call);
   std::vector<Dict> dicts;
   if (receives(call, exchange.rank())) {
@@ -64,12 +68,12 @@ std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& 
     }
   }
   if (tensors_follow) move_detached(call);
-  if (any_on_device) move_device_tensors(call, options.stream);
+  if (any_on_device) move_device_tensors(call);
   // UCX reads large messages from the sender's memory. Had it given up and reused that, they would be wrong, so none is
   // trusted until its sender confirms that it was still in the call.
   if ((frames_follow || tensors_follow) && !exchange.is_mapped()) exchange.synchronise();
   offers_.clear();
-  if (options.place == Place::device || (options.place == Place::host && any_on_device)) place(dicts, options);
+  if (any_to_place) call.vote([&] { place(dicts, options); });
   return dicts;
 }
 
@@ -104,6 +108,7 @@ void Gatherer::read_offers(Call& call, std::span<const ByteView> payloads) {
   for (const ByteView payload : payloads) {
     for (ByteReader reader(payload); reader.left() != 0;) {
       Offer& offer = offers_.emplace_back();
+      offer.place = reader.get_enum(Place::device);
       offer.frame_bytes = reader.get_count();
       if (offer.frame_bytes == 0) continue;
       offer.detached_bytes = reader.get_count();
@@ -138,6 +143,37 @@ void Gatherer::read_offers(Call& call, std::span<const ByteView> payloads) {
   check(settings.max_entries, "entries", [](const Offer& offer) { return offer.entries; });
 }
 
+/// Packs this rank's device tensors, with one kernel, and finds room for the others'. If a rank cannot, all fail.
+void Gatherer::make_room_on_device(Call& call, const GatherOptions& options) {
+  const int me = call.exchange().rank();
+  for (Offer& offer : offers_) {
+    if (offer.frame.empty()) continue;
+    offer.buffer = allocate_buffer(offer.frame_bytes);  // as the notes in which the frames rode are about to go
+    std::ranges::copy(offer.frame, offer.buffer.get());
+    offer.frame = {offer.buffer.get(), offer.frame_bytes};
+  }
+  devices_.link(call, options.stream);
+  std::vector<Memory> rooms(offers_.size());
+  call.vote([&] {
+    std::optional<Queue> queue;
+    if (devices_.gpu() != nullptr) queue.emplace(devices_.queue(options.stream, options.allocator));
+    for (int rank = 0; rank < std::ssize(offers_); ++rank) {
+      const Offer& offer = offers_[rank];
+      if (offer.device_tensors == 0 || (rank != me && !receives(call, me))) continue;
+      rooms[rank] = !queue               ? allocate_buffer(offer.device_bytes)
+                    : receives(call, me) ? queue->result(offer.device_bytes)
+                                         : queue->scratch(offer.device_bytes);
+    }
+    if (queue && offers_[me].device_bytes != 0) {
+      pack_on_device(*queue, device_tensors_, queue->keep(rooms[me]));
+      queue->finish();  // the link has streams of its own
+    } else if (queue) {
+      queue->share_results();
+    }
+  });
+  for (std::size_t rank = 0; rank < offers_.size(); ++rank) offers_[rank].packed = std::move(rooms[rank]);
+}
+
 void Gatherer::move_frames(const Call& call) {
   const int me = call.exchange().rank();
   for (int rank = 0; rank < std::ssize(offers_); ++rank) {
@@ -159,8 +195,6 @@ Dict Gatherer::read(const Call& call, int rank) {
   if (offer.detached_bytes == 0 && offer.device_tensors == 0) return read_frame(offer.frame, options);
 
   Gpu* const gpu = offer.device_tensors != 0 ? devices_.gpu() : nullptr;
-  if (offer.device_tensors != 0)
-    offer.packed = gpu != nullptr ? gpu->result(offer.device_bytes) : allocate_buffer(offer.device_bytes);
   std::uint64_t host_left = offer.detached_bytes - offer.device_bytes;
   std::uint64_t device_left = offer.device_bytes;
   options.make_detached = [&](DType dtype, const Shape& shape, Storage storage) {
@@ -195,16 +229,10 @@ void Gatherer::move_detached(const Call& call) {
   });
 }
 
-/// Each rank's device tensors are packed by one kernel, and travel as one message.
-void Gatherer::move_device_tensors(const Call& call, Stream stream) {
+/// Each rank's device tensors travel as one message.
+void Gatherer::move_device_tensors(const Call& call) {
   const int me = call.exchange().rank();
-  Offer& mine = offers_[me];
-  if (mine.device_bytes != 0) {
-    Queue queue = devices_.queue(stream);
-    if (!mine.packed) mine.packed = queue.gpu().scratch(mine.device_bytes);
-    pack_on_device(queue, device_tensors_, queue.keep(mine.packed));
-    queue.finish();  // UCX waits for no stream
-  }
+  const Offer& mine = offers_[me];
   DeviceLink* link = devices_.link();
   if (link == nullptr) return;
   std::vector<DeviceMessage> outgoing;
@@ -223,11 +251,12 @@ void Gatherer::move_device_tensors(const Call& call, Stream stream) {
 }
 
 void Gatherer::place(std::span<Dict> dicts, const GatherOptions& options) {
+  if (options.place == Place::as_sent) return;
   const bool to_device = options.place == Place::device;
   std::vector<Value*> misplaced;
   for (Dict& dict : dicts) find_tensors(dict, to_device, misplaced);
   if (misplaced.empty()) return;
-  Queue queue = devices_.queue(options.stream);
+  Queue queue = devices_.queue(options.stream, options.allocator);
   relocate(queue, misplaced, to_device ? queue.gpu().device() : Device());
 }
 

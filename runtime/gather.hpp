@@ -31,6 +31,7 @@ class Gatherer {
     std::uint64_t entries = 0;
     std::uint64_t device_tensors = 0;
     std::uint64_t device_bytes = 0;  // of them all, packed; part of `detached_bytes`
+    Place place = Place::as_sent;    // for what it receives
     Memory packed;                   // where they are on this rank
     ByteView frame;                  // from the start if it rides with the header
     Buffer buffer;                   // the frame's memory otherwise
@@ -39,10 +40,11 @@ class Gatherer {
 
   void describe(const Call& call, const Dict& dict, ByteWriter& note);
   void read_offers(Call& call, std::span<const ByteView> payloads);
+  void make_room_on_device(Call& call, const GatherOptions& options);
   void move_frames(const Call& call);
   Dict read(const Call& call, int rank);
   void move_detached(const Call& call);
-  void move_device_tensors(const Call& call, Stream stream);
+  void move_device_tensors(const Call& call);
   void place(std::span<Dict> dicts, const GatherOptions& options);
   void move_blocks(const Call& call, const std::function<void()>& meanwhile);
 

@@ -26,6 +26,8 @@ std::string tags_of(const Value& value) {
 /// Pairs this rank's values with the root's.
 class Overwriter {
  public:
+  Overwriter(Devices& devices, Stream stream) : devices_(devices), stream_(stream) {}
+
   /// Throws unless write() will leave `mine` equal to `roots`.
   void plan(Dict& mine, const Dict& roots) {
     match(mine, roots);
@@ -38,7 +40,7 @@ class Overwriter {
     }
     for (const std::vector<std::size_t>& tie : overlaps.ties) {
       for (const std::size_t other : std::span(tie).subspan(1)) {
-        if (*sources_[other] == *sources_[tie[0]]) continue;
+        if (on_host(*sources_[other]) == on_host(*sources_[tie[0]])) continue;
         throw Error(Errc::schema_mismatch,
                     fmt::format("{} is the same tensor as {}, but the root's differ; tie them on all ranks or on none",
                                 describe(paths_[other]), describe(paths_[tie[0]])));
@@ -46,32 +48,53 @@ class Overwriter {
     }
   }
 
-  void write(Devices& devices, Stream stream) const {
-    std::optional<Queue> queue;
+  /// Takes all that writing needs of the device, while the ranks can still fail together.
+  void prepare() {
+    std::vector<const Tensor*> downloads;
+    std::size_t upload_bytes = 0;
+    for (std::size_t i = 0; i < targets_.size(); ++i) {
+      const Tensor& source = elements_.emplace_back(sources_[i]->as<Tensor>());
+      if (source.device().is_host() && targets_[i]->device().is_host()) continue;
+      queue();
+      if (targets_[i]->device().is_host()) downloads.push_back(&sources_[i]->as<Tensor>());
+      if (source.device().is_host()) upload_bytes += packed_size({&targets_[i], 1});
+    }
+    if (!queue_) return;
+    const std::vector<Tensor> copies = copy_tensors(*queue_, downloads, Device());
+    for (std::size_t i = 0, next = 0; i < targets_.size(); ++i) {
+      if (targets_[i]->device().is_host() && !elements_[i].device().is_host()) elements_[i] = copies[next++];
+    }
+    queue_->reserve(0, write_back_room(upload_bytes));
+  }
+
+  void write() {
     std::vector<WriteBack> uploads;
     for (std::size_t i = 0; i < targets_.size(); ++i) {
       const Tensor& target = *targets_[i];
-      const auto& source = sources_[i]->as<Tensor>();
       if (target.numel() == 0) continue;
       if (target.device().is_host()) {
-        unpack(data_of(readable(source)), target);
-        continue;
-      }
-      if (!queue) queue.emplace(*devices.gpu(), stream, devices.waiter());
-      if (source.device().is_host()) {
-        uploads.emplace_back(data_of(source), &target);
-      } else {
-        queue->unpack(data_of(source), strided(target));
+        unpack(data_of(readable(elements_[i])), target);
+      } else if (elements_[i].device().is_host()) {
+        uploads.emplace_back(data_of(elements_[i]), &target);
+      } else if (queue_) {
+        queue_->unpack(data_of(elements_[i]), strided(target));
       }
     }
-    if (queue) {
-      write_back(*queue, uploads);
-      queue->finish();
+    if (queue_) {
+      write_back(*queue_, uploads);
+      queue_->finish();
     }
     for (const auto& [target, source] : others_) *target = *source;
   }
 
  private:
+  Queue& queue() { return queue_ ? *queue_ : queue_.emplace(devices_.queue(stream_)); }
+
+  Value on_host(const Value& value) {
+    const auto& tensor = value.as<Tensor>();
+    return tensor.device().is_host() ? tensor : copy_tensors(queue(), std::array{&tensor}, Device())[0];
+  }
+
   Path path() const { return Path(std::span<const Key>(keys_)); }
 
   [[noreturn]] void refuse_key(const Key& key, const char* where) {
@@ -116,34 +139,37 @@ class Overwriter {
     keys_.pop_back();
   }
 
+  Devices& devices_;
+  Stream stream_;
   std::vector<Key> keys_;  // down to where the walk stands
   std::vector<const Tensor*> targets_;
   std::vector<const Value*> sources_;
+  std::vector<Tensor> elements_;  // of the sources; on the host if their targets are
+  std::optional<Queue> queue_;
   std::vector<Path> paths_;
   std::vector<std::pair<Value*, const Value*>> others_;
 };
 
 }  // namespace
 
-void overwrite_from_root(Call& call, Gatherer& gatherer, Devices& devices, Dict& dict, Stream stream) {
+void overwrite_from_root(Call& call, Gatherer& gatherer, Devices& devices, Dict& dict, const GatherOptions& options) {
   // First, so that the root's tensors arrive on the device where this rank's are.
-  call.open(
-      [&](ByteWriter& /*note*/) {
-        any_tensor(dict, [&devices](const Tensor& tensor) {
-          if (!tensor.device().is_host()) devices.bind(tensor.device());
-          return false;
-        });
-      },
-      concatenate);
+  call.vote([&] {
+    any_tensor(dict, [&devices](const Tensor& tensor) {
+      if (!tensor.device().is_host()) devices.bind(tensor.device());
+      return false;
+    });
+  });
   const auto input = [&dict]() -> const Dict& { return dict; };
-  const std::vector<Dict> received = gatherer.run(call, input, {.stream = stream});
-  Overwriter overwriter;
-  call.open(
-      [&](ByteWriter& /*note*/) {
-        if (!received.empty() && !call.has_joined()) overwriter.plan(dict, received[0]);
-      },
-      concatenate);
-  overwriter.write(devices, stream);
+  const std::vector<Dict> received =
+      gatherer.run(call, input, {.stream = options.stream, .allocator = options.allocator});
+  Overwriter overwriter(devices, options.stream);
+  call.vote([&] {
+    if (received.empty() || call.has_joined()) return;
+    overwriter.plan(dict, received[0]);
+    overwriter.prepare();
+  });
+  overwriter.write();
 }
 
 }  // namespace dictcomm::detail

@@ -4,6 +4,6 @@
 namespace dictcomm::detail {
 
 /// broadcast_in_place: receives the root's dict apart, and writes it into `dict` once it fits on all ranks.
-void overwrite_from_root(Call& call, Gatherer& gatherer, Devices& devices, Dict& dict, Stream stream);
+void overwrite_from_root(Call& call, Gatherer& gatherer, Devices& devices, Dict& dict, const GatherOptions& options);
 
 }  // namespace dictcomm::detail

@@ -10,20 +10,13 @@ namespace {
 
 using detail::Gpu;
 
-/// A queue for a read that is given no stream, which therefore waits for them all.
-detail::Queue after_all_streams(Device device) {
-  Gpu& gpu = Gpu::open(device.index());
-  gpu.api().synchronise();
-  return {gpu, Stream()};
-}
-
 // Serialization knows no devices, and reaches them through these. Setting them starts nothing.
 [[maybe_unused]] const bool kHooked = [] {
   detail::device_hooks.allocate = [](std::size_t size, Device device) {
-    return Gpu::open(device.index()).result(size);
+    return Gpu::open(device.index()).result(size, detail::wait_outside_call);
   };
   detail::device_hooks.to_host = [](const Tensor& tensor) {
-    detail::Queue queue = after_all_streams(tensor.device());
+    detail::Queue queue = detail::after_all_streams(tensor.device());
     return detail::copy_tensors(queue, std::array{&tensor}, Device())[0];
   };
   return true;
@@ -40,7 +33,7 @@ Tensor Tensor::to(Device target, Stream stream) const {
   // A copy between two GPUs that nobody has probed could be zeros, so it goes through the host.
   // The stream could be either one's.
   if (!device().is_host() && !target.is_host() && device() != target) {
-    Gpu::open(target.index()).api().synchronise();
+    detail::after_all_streams(target);
     return detail::readable(*this).to(target);
   }
   detail::Queue queue(Gpu::open((target.is_host() ? device() : target).index()), stream);
@@ -59,7 +52,7 @@ Bytes encode(const Dict& dict) {
   tensors.clear();
   detail::find_tensors(copy, false, tensors);
   std::erase_if(tensors, [device](const Value* value) { return value->as<Tensor>().device() != device; });
-  detail::Queue queue = after_all_streams(device);
+  detail::Queue queue = detail::after_all_streams(device);
   detail::relocate(queue, tensors, Device());
   return detail::encode_frame(copy);
 }

@@ -21,7 +21,7 @@ namespace {
 void keep_smallest(SharedSettings& ours, const SharedSettings& theirs) {
   using S = SharedSettings;
   for (const auto field : {&S::max_depth, &S::max_entries, &S::max_bytes, &S::direct_ranks, &S::mapped_ranks,
-                           &S::ride_bytes, &S::piece_bytes, &S::key_table_slots}) {
+                           &S::ride_bytes, &S::piece_bytes, &S::key_table_slots, &S::direct_speed}) {
     ours.*field = std::min(ours.*field, theirs.*field);
   }
   ours.device_path = std::min(ours.device_path, theirs.device_path);

@@ -1,4 +1,7 @@
 add_subdirectory(support)
+if(DICTCOMM_WITH_CUDA)
+  add_subdirectory(stand_in)
+endif()
 add_subdirectory(serialization)
 add_subdirectory(runtime)
 add_subdirectory(bootstrap)

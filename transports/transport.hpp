@@ -49,6 +49,8 @@ class Transport {
   virtual void release() = 0;
 
   virtual Progress progress() = 0;
+  /// Does what peers may still need of a rank whose own messages are done, and tells whether there was anything.
+  virtual bool serve() { return false; }
   /// Blocks until progress() may have work, or for `limit`.
   virtual void sleep(std::chrono::milliseconds limit) = 0;
 

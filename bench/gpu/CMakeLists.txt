@@ -1,6 +1,6 @@
-find_path(DICTCOMM_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-if(NOT DICTCOMM_NCCL_INCLUDE_DIR)
-  message(STATUS "dictcomm: nccl.h was not found, so dictcomm_gpu_bench is not built")
+find_path(DICTCOMM_NCCL_INCLUDE_DIR nccl.h HINTS ${DICTCOMM_CUDA_INCLUDE_DIR})
+if(NOT DICTCOMM_NCCL_INCLUDE_DIR OR NOT DICTCOMM_CUDART_LIBRARY)
+  message(STATUS "dictcomm: nccl.h or libcudart was not found, so dictcomm_gpu_bench is not built")
   return()
 endif()
 
@@ -8,7 +8,9 @@ endif()
 add_executable(dictcomm_gpu_bench contenders.cpp main.cpp marks.cpp nccl.cpp rig.cpp)
 target_include_directories(dictcomm_gpu_bench SYSTEM PRIVATE ${DICTCOMM_NCCL_INCLUDE_DIR})
 target_link_libraries(dictcomm_gpu_bench PRIVATE
-  dictcomm_workloads dictcomm_serialization dictcomm_transports dictcomm_runtime)
+  dictcomm_workloads dictcomm_serialization dictcomm_transports dictcomm_runtime
+  dictcomm_cuda_headers ${DICTCOMM_CUDART_LIBRARY})
+target_compile_options(dictcomm_gpu_bench PRIVATE ${DICTCOMM_COLD})  # the GPU does its work
 
 if(DICTCOMM_BUILD_TESTS)
   add_test(NAME GpuBenchmark.GetsNoValueWrong COMMAND dictcomm_cli run -n 2 $<TARGET_FILE:dictcomm_gpu_bench>)

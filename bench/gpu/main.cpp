@@ -92,8 +92,8 @@ class Benchmark {
     try {
       static_cast<void>(comm.all_gather(dict, {.stream = rig_.stream}));
     } catch (const Error& error) {
-      if (std::string_view(error.what()).find("set to direct, but there is none") == std::string_view::npos) throw;
-      throw Unavailable(error.what());
+      if (lacks_direct_path(error)) throw Unavailable(error.what());
+      throw;
     }
     rig_.say(fmt::format("  first call, with this communicator's set-up: {:.1f} ms", (now() - start) * 1e3));
     const std::vector<std::string> paths = comm.stats().device_paths;

@@ -53,7 +53,7 @@ struct Wire {
   Wire(const Rig& rig, DevicePath path)
       : exchange(detail::connect_world(rig.config(path))),
         gpu(detail::Gpu::open(rig.device)),
-        memory(gpu.scratch(kBytes)) {
+        memory(gpu.scratch(kBytes, detail::wait_outside_call)) {
     if (rig.rank == 0) sends.push_back({1, {memory.get(), kBytes}, memory});
     if (rig.rank == 1) receives.push_back({0, {memory.get(), kBytes}, memory});
   }
@@ -63,6 +63,8 @@ struct Wire {
     exchange.start(exchange.world().settings.timeout);
     return exchange;
   }
+
+  detail::DeviceLink link() { return {restarted(), &gpu, detail::Probe(restarted(), &gpu)}; }
 
   const void* through(detail::DeviceLink& link) {
     restarted();
@@ -93,8 +95,8 @@ std::int64_t print(const Rig& rig, const std::vector<const char*>& names, const 
 
 const char* judge(bool is_met) { return is_met ? "met" : "MISSED"; }
 
-double time_checksum_kernel(const Rig& rig, Wire& wire) {
-  const Buffer parts = pinned_buffer(detail::kChecksumParts * sizeof(std::uint64_t));
+/// The median time of what `enqueue` adds to the rig's stream.
+double time_on_device(const Rig& rig, const std::function<void()>& enqueue) {
   const auto make_event = [] {
     cudaEvent_t event = nullptr;
     check(cudaEventCreate(&event), "cudaEventCreate");
@@ -102,13 +104,10 @@ double time_checksum_kernel(const Rig& rig, Wire& wire) {
   };
   const auto before = make_event();
   const auto after = make_event();
-  check(cudaMemsetAsync(wire.memory.get(), 1, kBytes, rig.stream), "cudaMemsetAsync");
   std::vector<double> samples;
-  for (int i = 0; i < 21; ++i) {
+  for (int i = 0; i < 11; ++i) {
     check(cudaEventRecord(before.get(), rig.stream), "cudaEventRecord");
-    wire.gpu.api().launch_checksum(reinterpret_cast<const detail::Words*>(wire.memory.get()),
-                                   kBytes / sizeof(detail::Words), reinterpret_cast<std::uint64_t*>(parts.get()),
-                                   rig.stream);
+    enqueue();
     check(cudaEventRecord(after.get(), rig.stream), "cudaEventRecord");
     rig.finish();
     float milliseconds = 0;
@@ -116,6 +115,22 @@ double time_checksum_kernel(const Rig& rig, Wire& wire) {
     samples.push_back(milliseconds / 1e3);
   }
   return median(samples);
+}
+
+/// Direct transfers take their checksums in the kernels that fill and empty the arena.
+void compare_summed_copy(const Rig& rig, Wire& wire) {
+  const Buffer target = device_buffer(kBytes);
+  check(cudaMemsetAsync(wire.memory.get(), 1, kBytes, rig.stream), "cudaMemsetAsync");
+  detail::Queue queue(wire.gpu, rig.stream);
+  const double plain = time_on_device(rig, [&] { rig.copy(target.get(), wire.memory.get(), kBytes); });
+  const double summed = time_on_device(rig, [&] {
+    static_cast<void>(queue.summed_copy({wire.memory.get(), kBytes}, target.get()));
+  });
+  queue.finish();
+  rig.say(rate("cudaMemcpy within the GPU, 64 MiB", plain));
+  rig.say(rate("copy with a checksum, 64 MiB", summed));
+  const double cost = summed / plain - 1;
+  rig.say(fmt::format("  checksums add {:.1f}% (mark: under 10%): {}", cost * 100, judge(cost < 0.1)));
 }
 
 }  // namespace
@@ -126,7 +141,7 @@ std::int64_t measure_probe_and_checksums(Rig& rig) {
   Wire wire(rig, DevicePath::automatic);
   comm.barrier();
   const double start = now();
-  detail::DeviceLink link(wire.restarted(), &wire.gpu);
+  const detail::DeviceLink link = wire.link();
   const double set_up = largest(now() - start);
   // A rank probes its links to one peer after another.
   const double probe = largest(std::chrono::duration<double>(link.probe_time()).count()) / (rig.size - 1);
@@ -134,33 +149,23 @@ std::int64_t measure_probe_and_checksums(Rig& rig) {
     rig.say("  path from rank 0 to rank 1: " + link.path(1));
     rig.say(fmt::format("  probe: {:.1f} ms a pair (mark: under 200 ms): {}", probe * 1e3, judge(probe < 0.2)));
     rig.say(fmt::format("  the whole set-up, with starting UCX and pinning memory: {:.1f} ms", set_up * 1e3));
-    rig.say(rate("checksum kernel alone, 64 MiB", time_checksum_kernel(rig, wire)));
+    compare_summed_copy(rig, wire);
   }
-  if (link.verdict(0, 1) != detail::Verdict::direct)
-    throw Unavailable("checksums have no direct path to be timed on: " + std::string(reason(link.verdict(0, 1))));
-
-  detail::DirectLink bare(wire.restarted(), &wire.gpu);
-  Move checked(rig, 0, 1, wire.memory.get(), [&] { return wire.through(link); });
-  Move unchecked(rig, 0, 1, wire.memory.get(), [&] {
-    wire.restarted();
-    const auto outcome = bare.transfer(
-        wire.sends, wire.receives, [] {}, [](detail::ByteWriter& /*report*/) {});
-    if (!outcome.stuck.empty()) throw std::runtime_error("a direct transfer never finished");
-    return wire.memory.get();
-  });
-  const std::vector<Timing> timings = take_turns(rig, comm, {&unchecked, &checked}, kBudgetSeconds);
-  const std::int64_t wrong = print(rig, {"direct, 64 MiB, unchecked", "direct, 64 MiB, checked"}, timings);
-  if (link.verdict(0, 1) != detail::Verdict::direct) throw std::runtime_error("the direct path damaged data in flight");
-  const double cost = timings[1].seconds / timings[0].seconds - 1;
-  rig.say(fmt::format("  checksums add {:.1f}% (mark: under 10%): {}{}", cost * 100, judge(cost < 0.1),
-                      rig.shares_gpu ? ", against a copy that never leaves the GPU" : ""));
-  return wrong;
+  Wire forced(rig, DevicePath::direct);
+  try {
+    detail::DeviceLink direct = forced.link();
+    Move transfer(rig, 0, 1, forced.memory.get(), [&] { return forced.through(direct); });
+    return print(rig, {"direct transfer, 64 MiB"}, take_turns(rig, comm, {&transfer}, kBudgetSeconds));
+  } catch (const Error& error) {
+    if (lacks_direct_path(error)) throw Unavailable(error.what());
+    throw;
+  }
 }
 
 std::int64_t measure_staging(Rig& rig) {
   Communicator comm = Communicator::connect(rig.config(DevicePath::staged));
   Wire wire(rig, DevicePath::staged);
-  detail::DeviceLink link(wire.restarted(), &wire.gpu);
+  detail::DeviceLink link = wire.link();
   const Buffer pinned = pinned_buffer(kBytes);
   std::byte* device = wire.memory.get();
   const auto copy_on = [&rig](int rank, std::byte* to, const std::byte* from) {

@@ -20,6 +20,10 @@ struct Unavailable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+inline bool lacks_direct_path(const Error& error) {
+  return std::string_view(error.what()).find("set to direct, but there is none") != std::string_view::npos;
+}
+
 using Buffer = std::shared_ptr<std::byte>;
 Buffer device_buffer(std::size_t size);
 Buffer pinned_buffer(std::size_t size);

@@ -17,6 +17,7 @@ struct ConcatOptions {
   bool interleave = false;             ///< takes rows from the parts in turn
   std::optional<std::size_t> limit{};  ///< keeps only this many rows
   Stream stream{};
+  DeviceAllocator allocator{};
 };
 
 /// Joins the parts key by key: tensors along dimension 0, single numbers as one row each, lists end to end, nested

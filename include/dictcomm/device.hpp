@@ -1,4 +1,7 @@
 #pragma once
+#include <cstddef>
+#include <functional>
+#include <memory>
 #include <string>
 
 #include <dictcomm/error.hpp>
@@ -30,5 +33,10 @@ struct Stream {
   constexpr Stream(CUstream_st* stream = nullptr) : handle(stream) {}
   CUstream_st* handle;
 };
+
+/// Gives the device memory for a result: aligned to 16 bytes, and free for use after the work that is in `stream`.
+/// Null leaves that to dictcomm's own pool, and an exception becomes `limit_exceeded`. An async call runs it on the
+/// library's thread, with the library's stream. The memory is let go of once no stream can be using it, on any thread.
+using DeviceAllocator = std::function<std::shared_ptr<void>(std::size_t bytes, Device device, Stream stream)>;
 
 }  // namespace dictcomm

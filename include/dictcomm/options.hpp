@@ -62,6 +62,7 @@ struct ReduceOptions {
   Timeout timeout{};
   Stream stream{};
   std::string refusal{};
+  DeviceAllocator allocator{};
 };
 
 struct GatherOptions {
@@ -70,6 +71,7 @@ struct GatherOptions {
   Timeout timeout{};
   Stream stream{};
   std::string refusal{};
+  DeviceAllocator allocator{};
 };
 
 /// Where a call was made, for error messages. It is a default argument of every call.

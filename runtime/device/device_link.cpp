@@ -3,16 +3,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <random>
 
-#include "runtime/device/probe.hpp"
-#include "transports/device/queue.hpp"
 #include "transports/rank_list.hpp"
 
 namespace dictcomm::detail {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr int kNamedPairs = 4;
+constexpr int kHeats = 3;
 
 template <class Predicate>
 std::vector<DeviceMessage> select(DeviceMessages messages, Predicate predicate) {
@@ -24,51 +26,96 @@ std::vector<DeviceMessage> select(DeviceMessages messages, Predicate predicate) 
 
 }  // namespace
 
-DeviceLink::DeviceLink(Exchange& exchange, Gpu* gpu) : exchange_(exchange), gpu_(gpu) {
-  const int size = exchange.size();
-  ByteWriter mine;
-  mine.put(std::random_device()());
-  mine.put(gpu != nullptr);
-  std::uint64_t nonce = 0;
-  for (const ByteView theirs : exchange.share(mine.view())) {
-    ByteReader reader(theirs);
-    nonce = nonce * 0x100000001U + reader.get<unsigned>();
-    has_device_.push_back(reader.get_enum(true));
-  }
-  if (gpu != nullptr) stream_.emplace(gpu->api());
+DeviceLink::DeviceLink(Exchange& exchange, Gpu* gpu, Probe probe) : exchange_(exchange), gpu_(gpu) {
+  std::uint64_t nonce = meet();
   staging_.emplace(exchange, gpu);
-  if (exchange.settings().device_path != DevicePath::staged) direct_.emplace(exchange, gpu);
-  for (int from = 0; from < size; ++from) {
-    for (int to = 0; to < size; ++to) {
-      verdicts_.push_back(!has_device(from) || !has_device(to)               ? Verdict::no_device
-                          : !direct_                                         ? Verdict::not_wanted
-                          : !direct_->reaches(from) || !direct_->reaches(to) ? Verdict::no_cuda_in_ucx
-                                                                             : Verdict::direct);
-    }
+  start_direct();
+  const Clock::time_point start = Clock::now();
+  const bool must_be_fast =
+      exchange.settings().device_path == DevicePath::automatic && exchange.settings().direct_speed != 0;
+  for (int shift = 1; shift < exchange.size(); ++shift) {
+    probe_staged(probe, shift, nonce++);
+    if (!direct_) continue;
+    probe_direct(probe, shift, nonce++);
+    if (!must_be_fast) continue;
+    race(probe, shift, true);
+    race(probe, shift, false);
   }
-
-  const auto start = std::chrono::steady_clock::now();
-  for (int shift = 1; shift < size; ++shift) {
-    probe_staged(shift, nonce++);
-    if (direct_) probe_direct(shift, nonce++);
-  }
-  probe_time_ = std::chrono::steady_clock::now() - start;
+  probe_time_ = Clock::now() - start;
   report_faults();
 }
 
+/// Rules out the pairs that need no trial, and gives a number that is fresh and the same on all ranks.
+std::uint64_t DeviceLink::meet() {
+  const World& world = exchange_.world();
+  ByteWriter mine;
+  mine.put(std::random_device()());
+  mine.put_text(gpu_ != nullptr ? gpu_->api().uuid() : "");
+  std::uint64_t nonce = 0;
+  ByteWriter out_of_reach;
+  for (const ByteView theirs : exchange_.share(mine.view())) {
+    const auto peer = static_cast<int>(has_device_.size());
+    ByteReader reader(theirs);
+    nonce = nonce * 0x100000001U + reader.get<unsigned>();
+    const std::string_view uuid = reader.get_text();
+    has_device_.push_back(!uuid.empty());
+    if (gpu_ != nullptr && world.hosts[peer] == world.hosts[world.rank] && !gpu_->api().may_reach(uuid))
+      out_of_reach.put(peer);
+  }
+  const bool is_wanted = exchange_.settings().device_path != DevicePath::staged;
+  for (int from = 0; from < world.size; ++from) {
+    for (int to = 0; to < world.size; ++to) {
+      verdicts_.push_back(!has_device(from) || !has_device(to) ? Verdict::no_device
+                          : is_wanted                          ? Verdict::direct
+                                                               : Verdict::not_wanted);
+    }
+  }
+  int rank = 0;
+  for (const ByteView theirs : exchange_.share(out_of_reach.view())) {
+    for (ByteReader reader(theirs); reader.left() != 0;) {
+      const int peer = reader.get<int>();
+      demote(rank, peer, Verdict::no_peer_access);
+      demote(peer, rank, Verdict::no_peer_access);
+    }
+    ++rank;
+  }
+  return nonce;
+}
+
+/// Only on the ranks that are still in a direct pair.
+void DeviceLink::start_direct() {
+  const int size = exchange_.size();
+  std::vector<bool> is_needed(size);
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      if (from != to && verdict(from, to) == Verdict::direct) is_needed[from] = is_needed[to] = true;
+    }
+  }
+  direct_.reset();
+  if (std::ranges::count(is_needed, true) == 0) return;
+  direct_.emplace(exchange_, is_needed[exchange_.rank()] ? gpu_ : nullptr);
+  for (int rank = 0; rank < size; ++rank) {
+    for (int peer = 0; peer < size; ++peer) {
+      demote(rank, peer, direct_->readiness(rank));
+      demote(peer, rank, direct_->readiness(rank));
+    }
+  }
+}
+
+/// The first reason stands.
+void DeviceLink::demote(int from, int to, Verdict found) {
+  if (Verdict& standing = verdicts_.at(index(from, to)); standing == Verdict::direct) standing = found;
+}
+
 /// Tries the pairs from each rank to the one `shift` further on.
-void DeviceLink::probe_staged(int shift, std::uint64_t nonce) {
+void DeviceLink::probe_staged(Probe& probe, int shift, std::uint64_t nonce) {
   const int size = exchange_.size();
   const int me = exchange_.rank();
-  const int from = (me + size - shift) % size;
-  Probe probe(exchange_, gpu_, has_device(me) ? (me + shift) % size : -1, has_device(from) ? from : -1, nonce);
-  const std::vector<DeviceMessage> sends = probe.sends();
-  const std::vector<DeviceMessage> receives = probe.receives();
-  const auto only = [](DeviceMessages messages, std::size_t i) {
-    return i < messages.size() ? messages.subspan(i, 1) : DeviceMessages();
-  };
-  for (std::size_t i = 0; i < std::max(sends.size(), receives.size()); ++i)
-    staging_->transfer(only(sends, i), only(receives, i));
+  const int next = has_device(me) ? (me + shift) % size : -1;
+  const int previous = has_device((me + size - shift) % size) ? (me + size - shift) % size : -1;
+  probe.prepare(next, previous, nonce);
+  for (int part = 0; part < Probe::kParts; ++part)
+    staging_->transfer(probe.send(next, part), probe.receive(previous, part));
   const Verdict mine = probe.judge();
   const std::vector<ByteView> all = exchange_.share(std::as_bytes(std::span(&mine, 1)));
   for (int to = 0; to < size; ++to) {
@@ -83,26 +130,27 @@ void DeviceLink::probe_staged(int shift, std::uint64_t nonce) {
   }
 }
 
-void DeviceLink::probe_direct(int shift, std::uint64_t nonce) {
+void DeviceLink::probe_direct(Probe& probe, int shift, std::uint64_t nonce) {
   const int size = exchange_.size();
   const int me = exchange_.rank();
   const int to = (me + shift) % size;
   const int from = (me + size - shift) % size;
-  Probe probe(exchange_, gpu_, verdict(me, to) == Verdict::direct ? to : -1,
-              verdict(from, me) == Verdict::direct ? from : -1, nonce);
-  const DirectLink::Outcome outcome = direct_->transfer(
-      probe.sends(), probe.receives(), [] {}, [](ByteWriter& /*report*/) {});
+  const int next = verdict(me, to) == Verdict::direct ? to : -1;
+  const int previous = verdict(from, me) == Verdict::direct ? from : -1;
+  const auto direct_before = std::ranges::count(verdicts_, Verdict::direct);
+  probe.prepare(next, previous, nonce);
+  DirectLink::Outcome outcome;
+  int parts = 0;
+  for (; parts < Probe::kParts && outcome.stuck.empty(); ++parts)
+    outcome = direct_->transfer(probe.send(next, parts), probe.receive(previous, parts), probe.part_bytes(parts), true);
   const auto awaits = [&outcome](int peer) { return std::ranges::count(outcome.awaited, peer) != 0; };
   // With one peer on both sides, a wait does not say which way is stuck, and so the data has to.
   const bool one_peer = to == from;
   // What came in, and what went out.
-  const std::array mine{awaits(from) && !one_peer ? Verdict::nothing_arrived : probe.judge(),
+  const std::array mine{awaits(from) && !one_peer ? Verdict::nothing_arrived : probe.judge(parts),
                         awaits(to) ? Verdict::nothing_arrived : Verdict::direct};
   std::vector<ByteReader> findings;
   for (const ByteView theirs : exchange_.share(std::as_bytes(std::span(mine)))) findings.emplace_back(theirs);
-  const auto demote = [this](int sender, int receiver, Verdict found) {
-    if (verdict(sender, receiver) == Verdict::direct) verdicts_[index(sender, receiver)] = found;
-  };
   for (int rank = 0; rank < size; ++rank)
     demote((rank + size - shift) % size, rank, findings[rank].get_enum(Verdict::nothing_arrived));
   for (int rank = 0; rank < size; ++rank) {
@@ -115,7 +163,47 @@ void DeviceLink::probe_direct(int shift, std::uint64_t nonce) {
     if (one_peer) demote(peer, rank, found);
   }
   // A transfer cannot be cancelled, so the worker goes with it.
-  if (!outcome.stuck.empty()) direct_.emplace(exchange_, gpu_);
+  if (outcome.stuck.empty()) return;
+  start_direct();
+  // The pairs that were not stuck have yet to carry the later parts.
+  if (direct_ && std::ranges::count(verdicts_, Verdict::direct) < direct_before)
+    probe_direct(probe, shift, nonce + size * 2);
+}
+
+/// Times both paths for the direct pairs that are `shift` apart, and within or between hosts. They run side by side, as
+/// in a call, so the slowest speaks for them all.
+void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
+  const World& world = exchange_.world();
+  const auto after = [&](int rank) { return (rank + shift) % world.size; };
+  std::vector<int> senders;
+  for (int rank = 0; rank < world.size; ++rank) {
+    if (verdict(rank, after(rank)) == Verdict::direct &&
+        (world.hosts[rank] == world.hosts[after(rank)]) == within_hosts)
+      senders.push_back(rank);
+  }
+  if (senders.empty()) return;
+  constexpr int kPart = Probe::kParts - 1;
+  const int before = (world.rank + world.size - shift) % world.size;
+  const auto sends = probe.send(std::ranges::binary_search(senders, world.rank) ? after(world.rank) : -1, kPart);
+  const auto receives = probe.receive(std::ranges::binary_search(senders, before) ? before : -1, kPart);
+  const auto time = [this](const std::function<void()>& transfer) {
+    exchange_.synchronise();
+    const Clock::time_point start = Clock::now();
+    transfer();
+    const double mine = std::chrono::duration<double>(Clock::now() - start).count();
+    double longest = 0;
+    for (const ByteView theirs : exchange_.share(std::as_bytes(std::span(&mine, 1))))
+      longest = std::max(longest, ByteReader(theirs).get<double>());
+    return longest;
+  };
+  double direct = std::numeric_limits<double>::infinity();
+  double staged = direct;
+  for (int heat = 0; heat < kHeats; ++heat) {
+    direct = std::min(direct, time([&] { transfer_direct(sends, receives, probe.part_bytes(kPart)); }));
+    staged = std::min(staged, time([&] { staging_->transfer(sends, receives); }));
+  }
+  if (100 * staged >= static_cast<double>(exchange_.settings().direct_speed) * direct) return;
+  for (const int rank : senders) demote(rank, after(rank), Verdict::slower);
 }
 
 void DeviceLink::transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
@@ -124,58 +212,22 @@ void DeviceLink::transfer(DeviceMessages sends, DeviceMessages receives, std::si
   if (!any_direct_ || largest <= exchange_.settings().ride_bytes) return staging_->transfer(sends, receives);
   const auto goes_direct = [&](int peer) { return verdict(me, peer) == Verdict::direct; };
   const auto comes_direct = [&](int peer) { return verdict(peer, me) == Verdict::direct; };
-  transfer_direct(select(sends, goes_direct), select(receives, comes_direct));
+  if (!transfer_direct(select(sends, goes_direct), select(receives, comes_direct), largest)) report_faults();
   // These now include the pairs that were just demoted.
   staging_->transfer(select(sends, std::not_fn(goes_direct)), select(receives, std::not_fn(comes_direct)));
 }
 
-void DeviceLink::transfer_direct(DeviceMessages sends, DeviceMessages receives) {
-  const int me = exchange_.rank();
-  const Waiter waiter = [this](const std::function<bool()>& done) { exchange_.wait_until(done); };
-  std::optional<Queue> queue;
-  if (gpu_ != nullptr) queue.emplace(*gpu_, stream_->get(), waiter);
-  const auto start_checksums = [&queue](DeviceMessages messages) {
-    std::vector<Memory> sums;
-    for (const DeviceMessage& message : messages) {
-      const bool is_repeat = !sums.empty() && message.bytes.data() == messages[0].bytes.data();
-      queue->keep(message.owner);
-      sums.push_back(is_repeat ? sums[0] : queue->checksum(message.bytes));
-    }
-    return sums;
-  };
-  const std::vector<Memory> sent = start_checksums(sends);  // while they travel
-  std::vector<Memory> received;
-  const DirectLink::Outcome outcome = direct_->transfer(
-      sends, receives, [&] { received = start_checksums(receives); },
-      [&](ByteWriter& report) {
-        if (queue) queue->finish();
-        for (std::size_t i = 0; i < sends.size(); ++i)
-          report.put(std::array{static_cast<std::uint64_t>(sends[i].peer), Queue::checksum_of(sent[i])});
-      });
+/// False if some pair has been demoted.
+bool DeviceLink::transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
+  const DirectLink::Outcome outcome = direct_->transfer(sends, receives, largest);
   if (!outcome.stuck.empty()) {
     throw Error(Errc::device,
                 fmt::format("GPU-to-GPU transfers never finished on {}; {}, or set DICTCOMM_DEVICE_PATH=staged",
                             rank_list(outcome.stuck), kFaultyLinkAdvice),
                 outcome.stuck);
   }
-
-  ByteWriter damaged;
-  for (std::size_t i = 0; i < receives.size(); ++i) {
-    const std::array expected{static_cast<std::uint64_t>(me), Queue::checksum_of(received[i])};
-    bool matches = false;
-    for (ByteReader reader(outcome.reports[receives[i].peer]); reader.left() != 0;)
-      matches |= reader.get<std::array<std::uint64_t, 2>>() == expected;
-    if (!matches) damaged.put(receives[i].peer);
-  }
-  // This is the acknowledgement too: until now, every sender has kept its source.
-  bool any_damaged = false;
-  int to = 0;
-  for (const ByteView theirs : exchange_.share(damaged.view())) {
-    for (ByteReader reader(theirs); reader.left() != 0; any_damaged = true)
-      verdicts_.at(index(reader.get<int>(), to)) = Verdict::damaged_in_flight;
-    ++to;
-  }
-  if (any_damaged) report_faults();
+  for (const auto& [from, to] : outcome.damaged) demote(from, to, Verdict::damaged_in_flight);
+  return outcome.damaged.empty();
 }
 
 void DeviceLink::report_faults() {
@@ -197,17 +249,22 @@ void DeviceLink::report_faults() {
       ranks.insert(ranks.end(), {from, to});
     }
   }
-  if (count == 0) return;
+  const std::string trouble = direct_ ? direct_->trouble() : "";
+  if (count == 0 && trouble.empty()) return;
   if (count > kNamedPairs) pairs += fmt::format(" and between {} more pairs", count - kNamedPairs);
   if (must_be_direct) {
     std::ranges::sort(ranks);
     ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
     throw Error(Errc::device,
-                fmt::format("the device path is set to direct, but there is none {}{}{}", pairs, any_faulty ? "; " : "",
-                            any_faulty ? kFaultyLinkAdvice : ""),
+                fmt::format("the device path is set to direct, but there is none {}{}{}", pairs,
+                            any_faulty || !trouble.empty() ? "; " : "", any_faulty ? kFaultyLinkAdvice : trouble),
                 ranks);
   }
   if (std::exchange(has_warned_, true) || exchange_.rank() != 0) return;
+  if (count == 0) {
+    return exchange_.world().warn(
+        fmt::format("GPU memory goes through the host, so results are right but slower: {}", trouble));
+  }
   exchange_.world().warn(
       fmt::format("GPU-to-GPU copies fail {}. That traffic now goes through the host, so results are right but slower; "
                   "{}. `dictcomm doctor` tests every pair",
@@ -216,8 +273,9 @@ void DeviceLink::report_faults() {
 
 std::string DeviceLink::path(int peer) const {
   const Verdict found = verdict(exchange_.rank(), peer);
-  return found == Verdict::direct ? "direct (" + direct_->transports(peer) + ")"
-                                  : "staged: " + std::string(reason(found));
+  if (found == Verdict::direct) return "direct (" + direct_->transports(peer) + ")";
+  const bool has_cause = found == Verdict::cannot_start && direct_;
+  return fmt::format("staged: {}{}", reason(found), has_cause ? "; " + direct_->trouble() : "");
 }
 
 }  // namespace dictcomm::detail

@@ -6,18 +6,19 @@
 #include <vector>
 
 #include "runtime/device/direct_link.hpp"
+#include "runtime/device/probe.hpp"
 #include "runtime/device/staging.hpp"
 #include "runtime/device/verdict.hpp"
 
 namespace dictcomm::detail {
 
 /// Moves device memory between ranks, and trusts no path unseen. A pair of ranks goes direct only after a probe has
-/// crossed it intact and for as long as every payload's checksum matches; otherwise it is staged.
-/// All ranks know all verdicts.
+/// crossed it intact, and faster than through the host, and for as long as every payload's checksum matches; otherwise
+/// it is staged. All ranks know all verdicts.
 class DeviceLink {
  public:
   /// All ranks call this together, in a world of two or more. `gpu` is null on one without a device. Throws `device`.
-  DeviceLink(Exchange& exchange, Gpu* gpu);
+  DeviceLink(Exchange& exchange, Gpu* gpu, Probe probe);
 
   /// All ranks call this together, with at most one message each way for a peer. `largest` is the size of the largest
   /// message between any ranks. On return, what was received is complete and right.
@@ -33,9 +34,13 @@ class DeviceLink {
 
  private:
   std::size_t index(int from, int to) const { return static_cast<std::size_t>(from) * has_device_.size() + to; }
-  void probe_direct(int shift, std::uint64_t nonce);
-  void probe_staged(int shift, std::uint64_t nonce);
-  void transfer_direct(DeviceMessages sends, DeviceMessages receives);
+  std::uint64_t meet();
+  void start_direct();
+  void demote(int from, int to, Verdict found);
+  void probe_staged(Probe& probe, int shift, std::uint64_t nonce);
+  void probe_direct(Probe& probe, int shift, std::uint64_t nonce);
+  void race(const Probe& probe, int shift, bool within_hosts);
+  bool transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest);
   void report_faults();
 
   Exchange& exchange_;
@@ -45,7 +50,6 @@ class DeviceLink {
   bool any_direct_ = false;
   bool has_warned_ = false;
   std::chrono::nanoseconds probe_time_{};
-  std::optional<DeviceStream> stream_;
   std::optional<Staging> staging_;
   std::optional<DirectLink> direct_;
 };

@@ -18,19 +18,41 @@ void Devices::bind_slowly(Device device) {
 
 Gpu* Devices::gpu() {
   if (gpu_ != nullptr) return gpu_;
-  const int count = platform().device_count();
+  const int count = device_count();
   std::optional<int> index = exchange_.world().settings.device;
-  if (!index && count != 0) index = platform().current_device().value_or(exchange_.world().seat % count);
+  if (!index && count != 0)
+    index = (background_ != nullptr ? background_->device_ : current_device()).value_or(exchange_.world().seat % count);
   if (index) gpu_ = &Gpu::open(*index);
   return gpu_;
 }
 
-Waiter Devices::waiter() {
-  return [this](const std::function<bool()>& done) { exchange_.wait_until(done); };
+Queue Devices::queue(Stream stream, const DeviceAllocator& allocator) {
+  return {*gpu(), background_ != nullptr ? gpu()->background_stream() : stream, exchange_.waiter(), allocator};
+}
+
+void Devices::ensure_spare(Stream stream) {
+  Queue checked = queue(stream);
+  if (!spare_) spare_ = checked.scratch(kSpareBytes);
+}
+
+Reservation Devices::take_spare() {
+  return {gpu_->hand_over(std::exchange(spare_, nullptr), kSpareBytes), kSpareBytes};
+}
+
+DeviceLink* Devices::link(Call& call, Stream stream) {
+  if (!link_ && exchange_.size() > 1) {
+    std::optional<Probe> probe;
+    call.vote([&] {
+      if (gpu() != nullptr) queue(stream);
+      probe.emplace(exchange_, gpu());
+    });
+    link_.emplace(exchange_, gpu(), std::move(probe.value()));
+  }
+  return link();
 }
 
 DeviceLink* Devices::link() {
-  if (!link_ && exchange_.size() > 1) link_.emplace(exchange_, gpu());
+  if (!link_ && exchange_.size() > 1) link_.emplace(exchange_, gpu(), Probe(exchange_, gpu()));
   return link_ ? &*link_ : nullptr;
 }
 

@@ -1,10 +1,15 @@
 #include "runtime/device/direct_link.hpp"
 
+#include <fmt/format.h>
 #include <sched.h>
 
 #include <algorithm>
+#include <mutex>
+#include <shared_mutex>
 
+#include "serialization/hash.hpp"
 #include "transports/quarantine.hpp"
+#include "transports/ucx/ucx_transport.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -14,101 +19,201 @@ using namespace std::chrono_literals;
 constexpr auto kFirstWindow = 20ms;
 constexpr auto kLongestWindow = 500ms;
 constexpr std::size_t kSlowestBytesPerMs = 50'000;
+constexpr std::size_t kPiecesPerArena = 64;
+constexpr std::size_t kLargestArena = 64 << 20;
 
 enum class State : std::uint8_t { done, waiting, gave_up };
 
+/// When UCX closes an endpoint it unmaps all that this process has mapped of the peer's, for any communicator. So
+/// transfers share this, and closing holds it alone.
+std::shared_mutex& mappings_mutex() {
+  static auto* const mutex = new std::shared_mutex;
+  return *mutex;
+}
+
+std::size_t lane_bytes(const Exchange& exchange) {
+  const std::size_t arena = std::min(kPiecesPerArena * exchange.settings().piece_bytes, kLargestArena);
+  return round_up(std::max<std::size_t>(arena / 2 / (exchange.size() - 1), 1), 256);
+}
+
 }  // namespace
 
-DirectLink::DirectLink(Exchange& exchange, Gpu* gpu) : exchange_(exchange), gpu_(gpu) {
-  std::optional<DeviceScope> scope;
-  if (gpu != nullptr) {
-    scope.emplace(gpu->api());
-    transport_ = platform().direct_transport(exchange.world().ucx_options());
-  }
+DirectLink::DirectLink(Exchange& exchange, Gpu* gpu)
+    : exchange_(exchange), gpu_(gpu), lane_bytes_(lane_bytes(exchange)), disposal_(gpu) {
+  ByteWriter mine;
+  mine.put(gpu != nullptr ? start() : Verdict::no_device);
+  mine.put_text(std::exchange(trouble_, {}));
+  if (transport_ != nullptr) mine.append(transport_->address());
   std::vector<Bytes> addresses;
-  for (const ByteView address : exchange.share(transport_ ? transport_->address() : Bytes())) {
-    capable_.push_back(!address.empty());
+  for (const ByteView theirs : exchange.share(mine.view())) {
+    ByteReader reader(theirs);
+    readiness_.push_back(reader.get_enum(Verdict::cannot_start));
+    if (const std::string_view why = reader.get_text(); trouble_.empty() && !why.empty())
+      trouble_ = fmt::format("on rank {}, {}", addresses.size(), why);
+    const ByteView address = reader.rest();
     addresses.emplace_back(address.begin(), address.end());
   }
-  if (transport_) transport_->set_peers(exchange.rank(), std::move(addresses));
+  if (transport_ != nullptr) transport_->set_peers(exchange.rank(), std::move(addresses));
+}
+
+Verdict DirectLink::start() {
+  const DeviceScope scope(gpu_->api());
+  stream_.emplace(gpu_->api());
+  const std::size_t size = 2 * lane_bytes_ * (exchange_.size() - 1);
+  std::unique_ptr<Transport> transport;
+  try {
+    transport = make_cuda_transport(exchange_.world().ucx_options(), [&] {
+      arena_ = gpu_->arena(size);
+      if (arena_) return std::span(arena_.get(), size);
+      throw Error(Errc::bootstrap, fmt::format("the GPU has no room for a buffer of {} bytes", size));
+    });
+  } catch (const Error& error) {
+    if (error.code() != Errc::bootstrap) throw;
+    trouble_ = error.what();
+    return Verdict::cannot_start;
+  }
+  if (!transport) return Verdict::no_cuda_in_ucx;
+  disposal_.add(arena_);
+  transport_ = disposal_.add(std::shared_ptr<Transport>(transport.release(), [in_flight = in_flight_](Transport* done) {
+    const std::lock_guard alone(mappings_mutex());
+    if (*in_flight) done->abandon();
+    delete done;
+  }));
+  return Verdict::direct;
 }
 
 DirectLink::~DirectLink() {
-  if (!transport_) return;
-  try {
-    const DeviceScope scope(gpu_->api());
-    if (in_flight_) transport_->abandon();
-    for (Memory& source : sources_) keep_forever(std::move(source));
-    transport_.reset();
-  } catch (const Error&) {
-    keep_forever(std::move(transport_));  // UCX cannot be closed once the device has failed
-  }
+  exchange_.serve_too(nullptr);
+  if (*in_flight_) keep_forever(arena_);  // a peer may yet write to it
 }
 
-DirectLink::Outcome DirectLink::transfer(DeviceMessages sends, DeviceMessages receives,
-                                         const std::function<void()>& arrived,
-                                         const std::function<void(ByteWriter&)>& report) {
+DirectLink::Outcome DirectLink::transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest,
+                                         bool is_probe) {
+  std::shared_lock mapped(mappings_mutex(), std::defer_lock);
   std::optional<DeviceScope> scope;
-  if (transport_) scope.emplace(gpu_->api());
-  in_flight_ = true;
-  std::size_t bytes = 0;
-  for (const DeviceMessage& message : receives) {
-    transport_->receive(message.peer, message.bytes, message.owner);
-    bytes += message.bytes.size();
-    exchange_.totals().bytes_received += message.bytes.size();
+  std::optional<Queue> queue;
+  if (!sends.empty() || !receives.empty()) {
+    exchange_.wait_until([&mapped] { return mapped.try_lock(); });
+    scope.emplace(gpu_->api());
+    queue.emplace(*gpu_, stream_->get(), exchange_.waiter());
+    exchange_.serve_too(transport_);
   }
-  for (const DeviceMessage& message : sends) {
-    sources_.push_back(message.owner);
-    transport_->send(message.peer, std::array{ByteView(message.bytes)});
-    bytes += message.bytes.size();
-    exchange_.totals().bytes_sent += message.bytes.size();
+  const auto keep_owners = [&] {
+    for (const DeviceMessages messages : {sends, receives}) {
+      for (const DeviceMessage& message : messages) queue->keep(message.owner);
+    }
+  };
+  std::vector<Chunk> sent;
+  std::vector<Chunk> received;
+  Outcome outcome;
+  for (std::size_t offset = 0; offset < largest && outcome.stuck.empty(); offset += lane_bytes_) {
+    std::vector<Chunk> out = cut(sends, offset, 0);
+    std::vector<Chunk> in = cut(receives, offset, exchange_.size() - 1);
+    keep_owners();
+    for (Chunk& chunk : out) {
+      const bool is_repeat = &chunk != out.data() && chunk.lane.data() == out[0].lane.data();
+      chunk.checksum = is_repeat ? out[0].checksum : queue->summed_copy(chunk.bytes, chunk.lane.data());
+    }
+    for (std::size_t i = 0; is_probe && i < in.size(); ++i)
+      queue->move(in[i].bytes.data(), in[i].lane.data(), in[i].bytes.size());
+    if (queue) queue->finish();  // UCX waits for no stream
+    outcome = carry(out, in);
+    keep_owners();
+    for (Chunk& chunk : in) chunk.checksum = queue->summed_copy(chunk.lane, chunk.bytes.data());
+    sent.insert(sent.end(), out.begin(), out.end());
+    received.insert(received.end(), in.begin(), in.end());
+  }
+  exchange_.serve_too(nullptr);
+  if (queue) queue->finish();
+  if (outcome.stuck.empty()) outcome.damaged = compare(sent, received);
+  return outcome;
+}
+
+/// Messages with the same bytes as the first share its lane.
+std::vector<DirectLink::Chunk> DirectLink::cut(DeviceMessages messages, std::size_t offset,
+                                               std::size_t first_lane) const {
+  std::vector<Chunk> chunks;
+  for (const DeviceMessage& message : messages) {
+    if (offset >= message.bytes.size()) continue;
+    const std::span bytes = message.bytes.subspan(offset, std::min(lane_bytes_, message.bytes.size() - offset));
+    const std::size_t lane = !chunks.empty() && bytes.data() == chunks[0].bytes.data() ? 0 : chunks.size();
+    chunks.push_back({message.peer, bytes, {arena_.get() + (first_lane + lane) * lane_bytes_, bytes.size()}});
+  }
+  return chunks;
+}
+
+/// From lane to lane. Returns once all ranks' chunks have arrived, or one rank has given up.
+DirectLink::Outcome DirectLink::carry(std::span<const Chunk> sends, std::span<const Chunk> receives) {
+  const bool takes_part = !sends.empty() || !receives.empty();
+  *in_flight_ = takes_part;
+  std::size_t bytes = 0;
+  for (const Chunk& chunk : receives) {
+    transport_->receive(chunk.peer, chunk.lane, nullptr);
+    bytes += chunk.lane.size();
+    exchange_.totals().bytes_received += chunk.lane.size();
+  }
+  for (const Chunk& chunk : sends) {
+    transport_->send(chunk.peer, std::array{ByteView(chunk.lane)});
+    bytes += chunk.lane.size();
+    exchange_.totals().bytes_sent += chunk.lane.size();
     ++exchange_.totals().messages_sent;
   }
 
   // Patience is spent only between exchanges over the host path. A peer that is stopped or dead holds those up
   // instead, and is reported as what it is, and not as a broken link.
   auto patience = exchange_.world().settings.device_timeout + std::chrono::milliseconds(bytes / kSlowestBytesPerMs);
-  bool done = false;
+  bool done = !takes_part;
   for (auto window = kFirstWindow;; window = std::min(2 * window, kLongestWindow)) {
-    if (done) {
-      progress_for(1ms);  // UCX may still owe a peer an answer
-    } else if (progress_for(window)) {
-      done = true;
-      arrived();
-    }
+    done = done || progress_for(window);
     patience -= window;
-    ByteWriter mine;
-    mine.put(done ? State::done : patience > 0ms ? State::waiting : State::gave_up);
-    report(mine);
-
-    Outcome outcome{{}, {}, exchange_.share(mine.view())};
+    const State mine = done ? State::done : patience > 0ms ? State::waiting : State::gave_up;
+    Outcome outcome;
     bool all_done = true;
-    for (int rank = 0; rank < exchange_.size(); ++rank) {
-      ByteReader reader(outcome.reports[rank]);
-      const State state = reader.get_enum(State::gave_up);
-      outcome.reports[rank] = reader.rest();
+    int rank = 0;
+    for (const ByteView theirs : exchange_.share(std::as_bytes(std::span(&mine, 1)))) {
+      const State state = ByteReader(theirs).get_enum(State::gave_up);
       all_done &= state == State::done;
       if (state == State::gave_up) outcome.stuck.push_back(rank);
+      ++rank;
     }
-    if (all_done) {
-      in_flight_ = false;
-      sources_.clear();
-    }
+    if (all_done) *in_flight_ = false;
     if (!done) outcome.awaited = transport_->awaited();
     if (all_done || !outcome.stuck.empty()) return outcome;
+    exchange_.deadline().check_peers(std::chrono::steady_clock::now(), {});  // no wait above may have been slow
   }
 }
 
 bool DirectLink::progress_for(std::chrono::milliseconds window) {
   const auto start = std::chrono::steady_clock::now();
-  while (transport_) {
-    const Transport::Progress progress = transport_->progress();
-    if (progress == Transport::Progress::done) break;
+  for (auto progress = transport_->progress(); progress != Transport::Progress::done;
+       progress = transport_->progress()) {
     if (std::chrono::steady_clock::now() - start >= window) return false;
     if (progress == Transport::Progress::moving) continue;
     window == kFirstWindow ? static_cast<void>(sched_yield()) : transport_->sleep(1ms);
   }
   return true;
+}
+
+/// This is the acknowledgement too: until now, every sender has kept its source.
+std::vector<std::pair<int, int>> DirectLink::compare(std::span<const Chunk> sent, std::span<const Chunk> received) {
+  const auto size = static_cast<std::size_t>(exchange_.size());
+  std::vector<std::uint64_t> mine(2 * size);  // of what went to each rank, then of what came from each
+  for (const Chunk& chunk : sent) mine[chunk.peer] = mix_hash(mine[chunk.peer], chunk.checksum.value());
+  for (const Chunk& chunk : received)
+    mine[size + chunk.peer] = mix_hash(mine[size + chunk.peer], chunk.checksum.value());
+  const std::vector<ByteView> all = exchange_.share(std::as_bytes(std::span(mine)));
+  const auto sum = [&all](std::size_t rank, std::size_t position) {
+    ByteReader reader(all[rank]);
+    reader.take(position * sizeof(std::uint64_t));
+    return reader.get<std::uint64_t>();
+  };
+  std::vector<std::pair<int, int>> damaged;
+  for (std::size_t from = 0; from < size; ++from) {
+    for (std::size_t to = 0; to < size; ++to) {
+      if (sum(from, to) != sum(to, size + from)) damaged.emplace_back(from, to);
+    }
+  }
+  return damaged;
 }
 
 }  // namespace dictcomm::detail

@@ -11,10 +11,6 @@ namespace {
 
 constexpr std::uint64_t kPoison = 0xa5a5a5a5a5a5a5a5U;
 
-Queue queue_for(Exchange& exchange, Gpu& gpu, const DeviceStream& stream) {
-  return {gpu, stream.get(), [&exchange](const std::function<bool()>& done) { exchange.wait_until(done); }};
-}
-
 }  // namespace
 
 std::vector<std::uint64_t> trial_pattern(std::uint64_t seed, std::size_t bytes) {
@@ -23,53 +19,56 @@ std::vector<std::uint64_t> trial_pattern(std::uint64_t seed, std::size_t bytes) 
   return words;
 }
 
-Probe::Probe(Exchange& exchange, Gpu* gpu, int to, int from, std::uint64_t nonce)
+Probe::Probe(Exchange& exchange, Gpu* gpu)
     : exchange_(exchange),
       gpu_(gpu),
-      to_(to),
-      from_(from),
-      nonce_(nonce),
-      bytes_(round_up(std::clamp<std::size_t>(5 * exchange.settings().piece_bytes, 64 << 10, 5 << 20), 16 << 10)) {
-  if (to >= 0) source_ = place(pattern(exchange.rank(), to));
-  if (from >= 0) target_ = place(std::vector(bytes_ / sizeof kPoison, kPoison));
+      bytes_(round_up(std::clamp<std::size_t>(5 * exchange.settings().piece_bytes, 64 << 10, 5 << 20), 16 << 10)),
+      memory_(gpu != nullptr ? gpu->scratch(2 * bytes_, exchange.waiter()) : allocate_buffer(2 * bytes_)) {
+  if (gpu != nullptr) gpu->load_kernels(exchange.waiter());
+}
+
+void Probe::prepare(int to, int from, std::uint64_t nonce) {
+  from_ = from;
+  nonce_ = nonce;
+  if (to >= 0) place(pattern(exchange_.rank(), to), 0);
+  if (from >= 0) place(std::vector(bytes_ / sizeof kPoison, kPoison), bytes_);
 }
 
 std::vector<std::uint64_t> Probe::pattern(int from, int to) const {
   return trial_pattern(mix_hash(mix_hash(nonce_, from), to), bytes_);
 }
 
-Memory Probe::place(const std::vector<std::uint64_t>& words) {
+void Probe::place(const std::vector<std::uint64_t>& words, std::size_t offset) {
   const auto* bytes = reinterpret_cast<const std::byte*>(words.data());
-  Memory memory = gpu_ != nullptr ? gpu_->scratch(bytes_) : allocate_buffer(bytes_);
   if (gpu_ == nullptr) {
-    std::memcpy(memory.get(), bytes, bytes_);
-    return memory;
+    std::memcpy(memory_.get() + offset, bytes, bytes_);
+    return;
   }
   const DeviceStream stream(gpu_->api());
-  Queue queue = queue_for(exchange_, *gpu_, stream);
-  queue.upload(bytes, queue.keep(memory), bytes_);
+  Queue queue(*gpu_, stream.get(), exchange_.waiter());
+  queue.upload(bytes, queue.keep(memory_) + offset, bytes_);
   queue.finish();
-  return memory;
 }
 
-std::vector<DeviceMessage> Probe::split(int peer, const Memory& memory) const {
+std::size_t Probe::start_of(int part) const {
+  return std::array{std::size_t{0}, bytes_ / 1024, bytes_ / 1024 + bytes_ / 32, bytes_}.at(part);
+}
+
+std::vector<DeviceMessage> Probe::message(int peer, std::size_t offset, int part) const {
   if (peer < 0) return {};
-  const std::size_t small = bytes_ / 1024;
-  const std::size_t medium = bytes_ / 32;
-  const std::span all(memory.get(), bytes_);
-  return {{peer, all.first(small), memory},
-          {peer, all.subspan(small, medium), memory},
-          {peer, all.subspan(small + medium), memory}};
+  return {{peer, {memory_.get() + offset + start_of(part), part_bytes(part)}, memory_}};
 }
 
-Verdict Probe::judge() {
+Verdict Probe::judge(int parts) {
   if (from_ < 0) return Verdict::direct;
-  std::vector<std::uint64_t> arrived(bytes_ / sizeof(std::uint64_t));
+  const std::size_t size = start_of(parts);
+  std::vector<std::uint64_t> arrived(size / sizeof(std::uint64_t));
   if (gpu_ == nullptr) {
-    std::memcpy(arrived.data(), target_.get(), bytes_);
+    std::memcpy(arrived.data(), memory_.get() + bytes_, size);
   } else {
     const DeviceStream stream(gpu_->api());
-    queue_for(exchange_, *gpu_, stream).download(target_.get(), reinterpret_cast<std::byte*>(arrived.data()), bytes_);
+    Queue queue(*gpu_, stream.get(), exchange_.waiter());
+    queue.download(queue.keep(memory_) + bytes_, reinterpret_cast<std::byte*>(arrived.data()), size);
   }
   const auto wrong = std::ranges::mismatch(arrived, pattern(from_, exchange_.rank())).in1;
   if (wrong == arrived.end()) return Verdict::direct;

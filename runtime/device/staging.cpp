@@ -1,46 +1,55 @@
 #include "runtime/device/staging.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 namespace dictcomm::detail {
+namespace {
+
+/// Four pieces are under way at a time, shared among the peers.
+std::size_t chunk_bytes(const Exchange& exchange) {
+  constexpr std::size_t kAlignment = 256;
+  return std::max(4 * exchange.settings().piece_bytes / (exchange.size() - 1) / kAlignment, std::size_t{1}) *
+         kAlignment;
+}
+
+}  // namespace
 
 Staging::Staging(Exchange& exchange, Gpu* gpu)
     : exchange_(exchange),
       gpu_(gpu),
-      chunk_bytes_(round_up(4 * exchange.settings().piece_bytes / (exchange.size() - 1) + 1, 256)),
+      chunk_bytes_(chunk_bytes(exchange)),
       box_bytes_(kSlots * chunk_bytes_ * (exchange.size() - 1)),
+      disposal_(gpu),
       peer_outboxes_(exchange.size()),
       mapped_by_(exchange.size()) {
   map_outboxes();
   if (gpu == nullptr) return;
-  if (outbox_ == nullptr) outbox_ = (own_outbox_ = gpu->pinned(box_bytes_)).get();
+  if (outbox_ == nullptr) outbox_ = disposal_.add(gpu->pinned(box_bytes_));
   out_stream_.emplace(gpu->api());
   in_stream_.emplace(gpu->api());
   for (std::size_t slot = 0; slot < kSlots; ++slot) {
     copied_out_.emplace_back(gpu->api());
     copied_in_.emplace_back(gpu->api());
   }
-  const auto pin = [this](const std::byte* box) {
-    auto* data = const_cast<std::byte*>(box);
-    if (box != nullptr && box != own_outbox_.get() && gpu_->api().pin({data, box_bytes_})) pinned_.push_back(data);
-  };
-  pin(outbox_);
-  std::for_each(peer_outboxes_.begin(), peer_outboxes_.end(), pin);
 }
 
 Staging::~Staging() {
-  // After a failure, copies of ours may be under way. Their streams wait for nothing else, so this takes milliseconds.
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
-  try {
-    for (const auto* events : {&copied_out_, &copied_in_}) {
-      for (const DeviceEvent& event : *events) {
-        while (!event.is_done() && std::chrono::steady_clock::now() < deadline) sched_yield();
-      }
-    }
-  } catch (const Error&) {
-    return;  // a device that has failed copies nothing more
-  }
-  for (std::byte* data : pinned_) gpu_->api().unpin(data);
+  if (gpu_ == nullptr) return;
+  disposal_.add(std::move(inbox_));
+  for (Memory& memory : in_flight_) disposal_.add(std::move(memory));
+}
+
+/// Shows UCX's shared memory at a second address, which can stay pinned after UCX has let go of its own. Null if that
+/// fails, as copies would then block.
+std::byte* Staging::pin(std::byte* shared) {
+  if (shared == nullptr || gpu_ == nullptr) return shared;
+  void* const alias = mremap(shared, 0, box_bytes_, MREMAP_MAYMOVE);
+  if (alias == MAP_FAILED) return nullptr;
+  const Memory mapped(static_cast<std::byte*>(alias), [size = box_bytes_](std::byte* data) { munmap(data, size); });
+  if (!gpu_->api().pin({mapped.get(), box_bytes_})) return nullptr;
+  return disposal_.add(Memory(mapped.get(), [&api = gpu_->api(), mapped](std::byte* data) { api.unpin(data); }));
 }
 
 void Staging::map_outboxes() {
@@ -51,11 +60,12 @@ void Staging::map_outboxes() {
   Transport::Mapping mine;
   if (gpu_ != nullptr && std::ranges::count(world.hosts, world.hosts[world.rank]) > 1)
     mine = world.transport->map(box_bytes_);
-  outbox_ = mine.data;
-  const std::vector<ByteView> keys = exchange_.share(mine.key);
+  outbox_ = pin(mine.data);
+  const std::vector<ByteView> keys = exchange_.share(outbox_ != nullptr ? ByteView(mine.key) : ByteView());
   ByteWriter attached;
   for (int peer = 0; peer < world.size; ++peer) {
-    if (is_neighbour(peer) && !keys[peer].empty()) peer_outboxes_[peer] = world.transport->attach(peer, keys[peer]);
+    if (is_neighbour(peer) && !keys[peer].empty())
+      peer_outboxes_[peer] = pin(world.transport->attach(peer, keys[peer]));
     if (peer_outboxes_[peer] != nullptr) attached.put(peer);
   }
   int peer = 0;
@@ -69,9 +79,12 @@ void Staging::map_outboxes() {
 void Staging::transfer(DeviceMessages sends, DeviceMessages receives) {
   std::size_t longest = 0;
   for (const DeviceMessages messages : {sends, receives}) {
-    for (const DeviceMessage& message : messages) longest = std::max(longest, message.bytes.size());
+    for (const DeviceMessage& message : messages) {
+      longest = std::max(longest, message.bytes.size());
+      in_flight_.push_back(message.owner);
+    }
   }
-  if (longest == 0) return;
+  if (longest == 0) return in_flight_.clear();
   lanes_.clear();
   for (const DeviceMessage& message : sends)
     lanes_.push_back(message.bytes.data() == sends[0].bytes.data() ? 0 : lanes_.size());
@@ -92,6 +105,7 @@ void Staging::transfer(DeviceMessages sends, DeviceMessages receives) {
     copy_in(receives, chunk);
   }
   if (gpu_ != nullptr) await(copied_in_[(chunks - 1) % kSlots]);
+  in_flight_.clear();
   exchange_.release();
   post_acknowledgements(sends, receives, std::nullopt);
   exchange_.wait();

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/exchange.hpp"
-#include "transports/device/gpu.hpp"
+#include "transports/device/disposal.hpp"
 
 namespace dictcomm::detail {
 
@@ -27,7 +27,6 @@ class Staging {
   Staging(Exchange& exchange, Gpu* gpu);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
-  /// Must come before the exchange is abandoned, which takes the mapped memory away.
   ~Staging();
 
   /// At most one message each way for a peer, which must make the matching call.
@@ -38,6 +37,7 @@ class Staging {
   static constexpr std::size_t kSlots = 4;
 
   void map_outboxes();
+  std::byte* pin(std::byte* shared);
   std::size_t offset(std::size_t lane, std::size_t chunk) const {
     return (lane * kSlots + chunk % kSlots) * chunk_bytes_;
   }
@@ -52,12 +52,12 @@ class Staging {
   Gpu* gpu_;
   std::size_t chunk_bytes_;
   std::size_t box_bytes_;  // a lane of kSlots chunks for each peer
+  Disposal disposal_;
   std::byte* outbox_ = nullptr;
-  Memory own_outbox_;  // where it could not be mapped memory
   Memory inbox_;
   std::vector<const std::byte*> peer_outboxes_;  // null where unmapped
   std::vector<bool> mapped_by_;
-  std::vector<std::byte*> pinned_;
+  std::vector<Memory> in_flight_;  // what the copies of an unfinished transfer may touch
   std::optional<DeviceStream> out_stream_;
   std::optional<DeviceStream> in_stream_;
   std::deque<DeviceEvent> copied_out_;

@@ -7,7 +7,23 @@
 namespace dictcomm::detail {
 namespace {
 
+static_assert(Reservation::kAlignment == kAlignment);
+
+// Up to here a kernel reads or writes pinned memory itself, which takes no device memory and no further copy.
+constexpr std::size_t kLargestThroughPinned = 1 << 20;
+
 std::size_t padded_size(const Tensor& tensor) { return round_up(tensor.byte_size(), kAlignment); }
+
+std::vector<Tensor> views_of(const Buffer& packed, TensorList tensors, Device device) {
+  std::vector<Tensor> views;
+  views.reserve(tensors.size());
+  std::byte* next = packed.get();
+  for (const Tensor* tensor : tensors) {
+    views.push_back(Tensor::view(next, tensor->dtype(), tensor->shape(), {}, device, packed));
+    next += padded_size(*tensor);
+  }
+  return views;
+}
 
 void find_tensors(Value& value, bool on_host, std::vector<Value*>& found) {
   const Value::Kind kind = bare(value).kind();
@@ -38,10 +54,9 @@ void pack_on_device(Queue& queue, TensorList tensors, std::byte* packed) {
 }
 
 std::vector<Tensor> copy_tensors(Queue& queue, TensorList tensors, Device to) {
-  std::vector<Tensor> copies;
-  if (tensors.empty()) return copies;
+  if (tensors.empty()) return {};
   const std::size_t size = packed_size(tensors);
-  const Buffer buffer = to.is_host() ? allocate_buffer(size) : queue.gpu().result(size);
+  const Buffer buffer = to.is_host() ? allocate_buffer(size) : queue.result(size);
   const Tensor& first = *tensors[0];
   const bool is_packed = tensors.size() == 1 && first.is_contiguous();
   if (!to.is_host()) queue.keep(buffer);
@@ -55,20 +70,36 @@ std::vector<Tensor> copy_tensors(Queue& queue, TensorList tensors, Device to) {
     pack_on_device(queue, tensors, buffer.get());
   } else if (is_packed) {
     queue.download(data_of(first), buffer.get(), first.byte_size());
+  } else if (size <= kLargestThroughPinned) {
+    const Memory packed = queue.gpu().pinned(size);
+    pack_on_device(queue, tensors, queue.keep(packed));
+    queue.finish();
+    std::copy_n(packed.get(), size, buffer.get());
   } else {
-    std::byte* packed = queue.keep(queue.gpu().scratch(size));
+    std::byte* packed = queue.keep(queue.scratch(size));
     pack_on_device(queue, tensors, packed);
     queue.download(packed, buffer.get(), size);
   }
   queue.finish();
+  return views_of(buffer, tensors, to);
+}
 
-  copies.reserve(tensors.size());
-  std::byte* next = buffer.get();
-  for (const Tensor* tensor : tensors) {
-    copies.push_back(Tensor::view(next, tensor->dtype(), tensor->shape(), {}, to, buffer));
-    next += padded_size(*tensor);
+std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors) {
+  std::vector<const Tensor*> strided;
+  std::ranges::copy_if(tensors, std::back_inserter(strided),
+                       [](const Tensor* tensor) { return !tensor->is_contiguous(); });
+  std::vector<Tensor> copies;
+  if (!strided.empty()) {
+    const Memory packed = queue.scratch(packed_size(strided));
+    pack_on_device(queue, strided, queue.keep(packed));
+    queue.finish();
+    copies = views_of(packed, strided, queue.gpu().device());
   }
-  return copies;
+  std::vector<Tensor> all;
+  all.reserve(tensors.size());
+  auto copy = copies.begin();
+  for (const Tensor* tensor : tensors) all.push_back(tensor->is_contiguous() ? *tensor : *copy++);
+  return all;
 }
 
 void relocate(Queue& queue, std::span<Value* const> tensors, Device to) {
@@ -83,20 +114,27 @@ void write_back(Queue& queue, std::span<const WriteBack> results) {
   std::size_t size = 0;
   for (const auto& [elements, tensor] : results) size += padded_size(*tensor);
   if (size == 0) return;
-  const Buffer host = allocate_buffer(size);
-  std::byte* const device = queue.keep(queue.gpu().scratch(size));
+  const bool is_small = write_back_room(size) == 0;
+  const Buffer host = is_small ? queue.gpu().pinned(size) : allocate_buffer(size);
+  std::byte* const packed = queue.keep(is_small ? host : queue.scratch(size));
   std::size_t at = 0;
   for (const auto& [elements, tensor] : results) {
     std::copy_n(elements, tensor->byte_size(), host.get() + at);
     at += padded_size(*tensor);
   }
-  queue.upload(host.get(), device, size);
+  if (!is_small) queue.upload(host.get(), packed, size);
   at = 0;
   for (const auto& [elements, tensor] : results) {
-    queue.unpack(device + at, strided(*tensor));
+    queue.unpack(packed + at, strided(*tensor));
     at += padded_size(*tensor);
   }
   queue.finish();
+}
+
+std::size_t write_back_room(std::size_t size) { return size > kLargestThroughPinned ? size : 0; }
+
+Tensor readable(const Tensor& tensor, Stream stream) {
+  return tensor.device().is_host() ? readable(tensor) : tensor.to(Device(), stream);
 }
 
 void find_tensors(Dict& dict, bool on_host, std::vector<Value*>& found) {

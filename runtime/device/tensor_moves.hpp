@@ -23,13 +23,21 @@ void pack_on_device(Queue& queue, TensorList tensors, std::byte* packed);
 /// on the host or all on that device. Finishes the queue.
 std::vector<Tensor> copy_tensors(Queue& queue, TensorList tensors, Device to);
 
-/// Replaces each tensor by such a copy, and keeps its tags.
+/// The tensors themselves if contiguous, and otherwise copies in scratch memory. Finishes the queue if it makes any.
+std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors);
+
+/// Replaces each tensor by what copy_tensors() gives, and keeps its tags.
 void relocate(Queue& queue, std::span<Value* const> tensors, Device to);
 
 /// Elements on the host, in row-major order, and the device tensor that is to hold them.
 using WriteBack = std::pair<const std::byte*, const Tensor*>;
 /// Finishes the queue.
 void write_back(Queue& queue, std::span<const WriteBack> results);
+/// The scratch memory that it takes for tensors of this packed size.
+std::size_t write_back_room(std::size_t size);
+
+/// The tensor's elements on the host, contiguous, after the work in `stream`.
+Tensor readable(const Tensor& tensor, Stream stream);
 
 /// Every tensor in a dict that is on the host, or every one that is not.
 void find_tensors(Dict& dict, bool on_host, std::vector<Value*>& found);

@@ -10,6 +10,9 @@ enum class Verdict : std::uint8_t {
   no_device,
   not_wanted,
   no_cuda_in_ucx,
+  no_peer_access,
+  cannot_start,
+  slower,
   // The link is faulty:
   zeros,
   damaged,
@@ -20,11 +23,17 @@ enum class Verdict : std::uint8_t {
 constexpr bool is_faulty(Verdict verdict) { return verdict >= Verdict::zeros; }
 
 constexpr std::string_view reason(Verdict verdict) {
-  constexpr std::string_view kReasons[] = {
-      "the probe's data arrived intact",   "a rank has no GPU",
-      "the device path is set to staged",  "this UCX, with its settings, cannot carry CUDA memory",
-      "the probe's data arrived as zeros", "the probe's data arrived damaged",
-      "the probe's data did not arrive",   "data was damaged in flight, and sent again"};
+  constexpr std::string_view kReasons[] = {"the probe's data arrived intact",
+                                           "a rank has no GPU",
+                                           "the device path is set to staged",
+                                           "this UCX, with its settings, cannot carry CUDA memory",
+                                           "the GPUs have no peer access",
+                                           "the direct path could not be set up",
+                                           "the direct path is slower",
+                                           "the probe's data arrived as zeros",
+                                           "the probe's data arrived damaged",
+                                           "the probe's data did not arrive",
+                                           "data was damaged in flight, and sent again"};
   return kReasons[static_cast<int>(verdict)];
 }
 

@@ -4,8 +4,7 @@ target_link_libraries(dictcomm_doctor_report PUBLIC dictcomm_options)
 
 add_library(dictcomm_doctor_objects OBJECT examine.cpp machine.cpp main.cpp measure.cpp output.cpp)
 target_link_libraries(dictcomm_doctor_objects PUBLIC dictcomm_doctor_report dictcomm_transports)
-set_property(SOURCE machine.cpp PROPERTY COMPILE_DEFINITIONS
-  DICTCOMM_VERSION="${PROJECT_VERSION}" $<$<BOOL:${DICTCOMM_WITH_CUDA}>:DICTCOMM_DOCTOR_CUDA>)
+set_property(SOURCE machine.cpp PROPERTY COMPILE_DEFINITIONS DICTCOMM_VERSION="${PROJECT_VERSION}")
 
 add_executable(dictcomm_doctor)
 target_link_libraries(dictcomm_doctor PRIVATE

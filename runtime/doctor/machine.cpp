@@ -11,10 +11,7 @@
 #include <set>
 
 #include "transports/host.hpp"
-
-#ifdef DICTCOMM_DOCTOR_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include "transports/ucx/ucx_transport.hpp"
 
 namespace dictcomm::detail::doctor {
 namespace {
@@ -39,19 +36,6 @@ std::string iommu_state() {
                      fmt::join(types, ", "));
 }
 
-/// An index alone would not do for real GPUs: a launcher may show each rank a different one as cuda:0.
-std::string gpu_identity(int index) {
-#ifdef DICTCOMM_DOCTOR_CUDA
-  cudaDeviceProp properties{};
-  if (&platform() == &cuda_platform() && cudaGetDeviceProperties(&properties, index) == cudaSuccess) {
-    std::string uuid;
-    for (const char byte : properties.uuid.bytes) uuid += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-    return uuid;
-  }
-#endif
-  return fmt::format("cuda:{}", index);
-}
-
 }  // namespace
 
 RankFacts inspect_machine(Gpu* gpu, const UcxOptions& options) {
@@ -59,15 +43,18 @@ RankFacts inspect_machine(Gpu* gpu, const UcxOptions& options) {
                   .pid = getpid(),
                   .version = DICTCOMM_VERSION,
                   .ucx = ucp_get_version_string(),
-                  .cuda = platform().description(),
+                  .cuda = describe_devices(),
                   .driver = first_word("/sys/module/nvidia/version"),
                   .iommu = iommu_state()};
   if (struct statvfs shm{}; statvfs("/dev/shm", &shm) == 0) facts.shm_free_bytes = shm.f_bavail * shm.f_frsize;
   if (gpu == nullptr) return facts;
   facts.gpu = gpu->api().name();
-  facts.gpu_id = gpu_identity(gpu->device().index());
+  facts.gpu_id = gpu->api().uuid();
   const DeviceScope scope(gpu->api());
-  facts.ucx_carries_cuda = platform().direct_transport(options) != nullptr;
+  make_cuda_transport(options, [&facts] {
+    facts.ucx_carries_cuda = true;
+    return std::span<std::byte>();
+  });
   return facts;
 }
 

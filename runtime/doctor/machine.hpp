@@ -1,6 +1,7 @@
 #pragma once
 #include "runtime/doctor/report.hpp"
 #include "transports/device/gpu.hpp"
+#include "transports/ucx/ucx_options.hpp"
 
 namespace dictcomm::detail::doctor {
 

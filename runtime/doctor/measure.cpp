@@ -40,7 +40,7 @@ class Meter {
     if (!takes_part(me_)) return;
     if (link_ != nullptr) stream_.emplace(devices->gpu()->api());
     for (Memory* memory : {&source_, &target_})
-      *memory = link_ != nullptr ? devices->gpu()->scratch(bytes_) : allocate_buffer(bytes_);
+      *memory = link_ != nullptr ? devices->gpu()->scratch(bytes_, exchange.waiter()) : allocate_buffer(bytes_);
   }
 
   std::vector<std::optional<Measurement>> run() {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/reduce/device_reduce.hpp"
+#include "runtime/reduce/device_room.hpp"
 #include "runtime/reduce/ledger.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/value_access.hpp"
@@ -78,7 +79,7 @@ bool Reducer::attempt(Call& call, const Survey::Request& mine, Dict& output, Led
   }
   tally_.read(*table_, notes, absent_is_zero);
   if ((tally_.flags() & NoteHead::kNewKeys) != 0) return false;
-  finish_generally(call, mine, output, ledger);
+  finish_generally(call, notes, mine, output, ledger);
   return true;
 }
 
@@ -91,20 +92,22 @@ bool Reducer::finish_uniform(Exchange& exchange, std::span<const ByteView> notes
   return true;
 }
 
-void Reducer::finish_generally(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger) {
+void Reducer::finish_generally(Call& call, std::span<const ByteView> notes, const Survey::Request& mine, Dict& output,
+                               Ledger& ledger) {
   Exchange& exchange = call.exchange();
   const ReduceOptions& options = mine.options;
   const bool in_place = mine.in_place;
   const bool absent_is_zero = options.missing == Missing::zero;
   tally_.check_stage(exchange.is_direct());
   const bool any_on_device = check(call, options);
-  const bool device_jobs = any_on_device && choose_device_jobs();
+  ResultBuilder::Request request{tally_,         survey_.held(),  in_place,
+                                 absent_is_zero, exchange.rank(), call.active_ranks()};
+  std::optional<Queue> queue = any_on_device ? prepare_device(call, notes, options, request) : std::nullopt;
+  if (queue) request.queue = &*queue;
 
   Findings findings;
-  const ResultBuilder::Request request{tally_,          survey_.held(),      in_place,       absent_is_zero,
-                                       exchange.rank(), call.active_ranks(), options.stream, device_jobs};
   const bool numbers_finite = builder_.build(request, output, ledger, findings);
-  const bool findings_shared = builder_.jobs().empty() || reduce_tensors(exchange, options.stream, findings);
+  const bool findings_shared = builder_.jobs().empty() || reduce_tensors(exchange, request.queue, findings);
   if (!numbers_finite || !findings_shared) vote(exchange, findings);
   builder_.finish(tally_, ledger, findings);
   survey_.clear();
@@ -193,13 +196,49 @@ bool Reducer::check(Call& call, const ReduceOptions& options) const {
   return any_on_device;
 }
 
-/// Tensors too large to ride are reduced on the devices if all ranks have one. Brings the others to the host.
-bool Reducer::choose_device_jobs() {
-  if ((tally_.flags() & NoteHead::kTensorsFollow) == 0) return false;
-  const DeviceLink* link = devices_.link();
-  const bool device_jobs = link == nullptr || link->all_have_devices();
-  survey_.download([&](const Held& held) { return !is_device_job(tally_.cell(held.slot->node->cell), device_jobs); });
-  return device_jobs;
+/// Chooses where tensors are reduced: those too large to ride, on the devices if all ranks have one. Gives a queue with
+/// all the memory for this rank's part, if it has any there.
+std::optional<Queue> Reducer::prepare_device(Call& call, std::span<const ByteView> notes, const ReduceOptions& options,
+                                             ResultBuilder::Request& request) {
+  std::optional<Queue> queue;
+  const auto reserve = [&] {
+    const DeviceRoom room = measure_room(request, call.exchange(), devices_);
+    if (room.is_needed)
+      queue.emplace(devices_.queue(options.stream, options.allocator)).reserve(room.results, room.scratch);
+  };
+  if (spare_suffices(tally_, call.exchange().size(), request.in_place)) {
+    try {
+      reserve();
+    } catch (const Error& error) {
+      if (error.code() != Errc::limit_exceeded || !queue) throw;
+      queue->reserve_results(devices_.take_spare());
+    }
+    return queue;
+  }
+  if ((tally_.flags() & NoteHead::kTensorsFollow) == 0) {
+    keep_notes(notes, request.absent_is_zero);
+  } else {
+    const DeviceLink* link = devices_.link(call, options.stream);
+    request.device_jobs = link == nullptr || link->all_have_devices();
+  }
+  call.vote([&] {
+    survey_.download(
+        [&](const Held& held) { return !is_device_job(tally_.cell(held.slot->node->cell), request.device_jobs); });
+    reserve();
+  });
+  return queue;
+}
+
+/// Lets the tensors that rode in the notes outlast a further round.
+void Reducer::keep_notes(std::span<const ByteView> notes, bool absent_is_zero) {
+  std::vector<ByteView> copies;
+  for (const ByteView note : notes) {
+    ByteWriter& copy = kept_notes_.at(copies.size());
+    copy.clear();
+    copy.append(note);
+    copies.push_back(copy.view());
+  }
+  tally_.read(*table_, copies, absent_is_zero);
 }
 
 void Reducer::reject_mismatch(Call& call, const Cell& cell) const {
@@ -235,7 +274,7 @@ const Held* Reducer::held_at(const Cell& cell) const {
 }
 
 /// Returns whether all ranks already have the same findings.
-bool Reducer::reduce_tensors(Exchange& exchange, Stream stream, Findings& findings) {
+bool Reducer::reduce_tensors(Exchange& exchange, Queue* queue, Findings& findings) {
   const bool rode = (tally_.flags() & NoteHead::kTensorsFollow) == 0;
   if (rode && !exchange.is_direct()) {
     bool finite = true;
@@ -246,7 +285,8 @@ bool Reducer::reduce_tensors(Exchange& exchange, Stream stream, Findings& findin
   find_weights(exchange);
   if (!rode) {
     if (!builder_.host_jobs().empty()) reduce_scatter_.run(exchange, builder_.host_jobs(), findings);
-    if (!builder_.device_jobs().empty()) reduce_on_device(exchange, devices_, stream, builder_.device_jobs(), findings);
+    if (!builder_.device_jobs().empty())
+      reduce_on_device(exchange, devices_.link(), *queue, builder_.device_jobs(), findings);
     return false;
   }
   for (const TensorJob& job : builder_.jobs()) {

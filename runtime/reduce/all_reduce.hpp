@@ -18,7 +18,7 @@ namespace dictcomm::detail {
 /// It lasts as long as the communicator, for the key table's sake and so that a warm call allocates little.
 class Reducer {
  public:
-  explicit Reducer(Devices& devices) : devices_(devices), survey_(devices), builder_(devices) {}
+  explicit Reducer(Devices& devices) : devices_(devices), survey_(devices) {}
 
   /// In place, `output` is `input`.
   void run(Call& call, const Dict& input, const ReduceOptions& options, Dict& output, Contributions& contributions);
@@ -26,14 +26,17 @@ class Reducer {
  private:
   bool attempt(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger);
   bool finish_uniform(Exchange& exchange, std::span<const ByteView> notes, Ledger& ledger);
-  void finish_generally(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger);
+  void finish_generally(Call& call, std::span<const ByteView> notes, const Survey::Request& mine, Dict& output,
+                        Ledger& ledger);
   void write_survey(const Survey::Request& request, ByteWriter& note);
 
   void negotiate(Call& call, const Survey::Request& request);
   bool check(Call& call, const ReduceOptions& options) const;
-  bool choose_device_jobs();
+  std::optional<Queue> prepare_device(Call& call, std::span<const ByteView> notes, const ReduceOptions& options,
+                                      ResultBuilder::Request& request);
+  void keep_notes(std::span<const ByteView> notes, bool absent_is_zero);
   [[noreturn]] void reject_mismatch(Call& call, const Cell& cell) const;
-  bool reduce_tensors(Exchange& exchange, Stream stream, Findings& findings);
+  bool reduce_tensors(Exchange& exchange, Queue* queue, Findings& findings);
   void find_weights(Exchange& exchange);
   const Held* held_at(const Cell& cell) const;
 
@@ -48,6 +51,7 @@ class Reducer {
   ResultBuilder builder_;
   ReduceScatter reduce_scatter_;
   std::vector<double> weights_;
+  std::array<ByteWriter, kMaxDirectRanks> kept_notes_;
 };
 
 }  // namespace dictcomm::detail

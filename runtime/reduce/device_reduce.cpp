@@ -11,6 +11,16 @@ namespace {
 // Each round costs launches and waits, so stripes are as large as scratch memory sensibly allows.
 constexpr std::size_t kPiecesPerStripe = 128;
 
+std::size_t largest_piece(const Exchange& exchange) {
+  return kPiecesPerStripe * exchange.settings().piece_bytes / exchange.size();
+}
+
+std::size_t slot_bytes(std::size_t piece_bytes) { return round_up(piece_bytes, Reservation::kAlignment); }
+
+/// One for each rank's inputs to this rank's piece, where its own slot takes the results instead. One more for each
+/// peer's piece: first this rank's inputs to it, and then its results.
+std::size_t slot_count(int ranks) { return 2 * static_cast<std::size_t>(ranks) - 1; }
+
 /// Appends the contributors among the ranks from `low` up to `high`, in the tree's order. False if there are none.
 bool add_operands(const TensorJob& job, std::span<const std::byte* const> inputs, unsigned low, unsigned high,
                   std::vector<Operand>& out) {
@@ -27,20 +37,21 @@ bool add_operands(const TensorJob& job, std::span<const std::byte* const> inputs
 
 class StripeReducer {
  public:
-  StripeReducer(Exchange& exchange, Devices& devices, Stream stream, std::size_t piece_bytes)
+  StripeReducer(const Exchange& exchange, DeviceLink* link, Queue& queue, std::size_t piece_bytes)
       : me_(exchange.rank()),
         size_(exchange.size()),
-        link_(devices.link()),
-        queue_(devices.queue(stream)),
-        piece_bytes_(piece_bytes) {}
+        link_(link),
+        queue_(queue),
+        piece_bytes_(piece_bytes),
+        slots_(queue.scratch(slot_count(size_) * slot_bytes(piece_bytes))) {}
 
   void run(const Stripe& stripe, Findings& findings) {
     std::vector<DeviceMessage> sends;
     std::vector<DeviceMessage> inputs;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == me_) continue;
-      add_message(inputs, peer, stripe[me_], peer);
-      std::byte* const packed = add_message(sends, peer, stripe[peer], me_);
+      add_message(inputs, peer, peer, message_bytes(stripe[me_], peer));
+      std::byte* const packed = add_message(sends, peer, slot_for_piece(peer), message_bytes(stripe[peer], me_));
       lay_out(stripe[peer], me_, [&](const Segment& segment, std::size_t offset, std::size_t length) {
         queue_.move(segment.input(), packed + offset, length);
       });
@@ -48,19 +59,20 @@ class StripeReducer {
     transfer(sends, inputs);
 
     std::vector<DeviceMessage> mine;
-    reduce(stripe[me_], inputs, add_message(mine, me_, stripe[me_], kResults), findings);
+    reduce(stripe[me_], inputs, add_message(mine, me_, me_, message_bytes(stripe[me_], kResults)), findings);
 
     sends.clear();
     std::vector<DeviceMessage> results;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == me_) continue;
-      add_message(results, peer, stripe[peer], kResults);
+      add_message(results, peer, slot_for_piece(peer), message_bytes(stripe[peer], kResults));
       if (!mine.empty()) sends.push_back({peer, mine[0].bytes, mine[0].owner});
     }
     transfer(sends, results);
     results.insert(results.end(), mine.begin(), mine.end());
+    queue_.keep(slots_);
     for (const DeviceMessage& message : results) {
-      const std::byte* const packed = queue_.keep(message.owner);
+      const std::byte* const packed = message.bytes.data();
       lay_out(stripe[message.peer], kResults, [&](const Segment& segment, std::size_t offset, std::size_t length) {
         queue_.move(packed + offset, segment.output(), length);
       });
@@ -69,24 +81,23 @@ class StripeReducer {
   }
 
  private:
-  /// Adds scratch memory for one rank's inputs to a piece, or its results, unless there are none.
-  std::byte* add_message(std::vector<DeviceMessage>& messages, int peer, const Piece& piece, int rank) {
-    const std::size_t size = round_up(message_bytes(piece, rank), sizeof(Words));
-    if (size == 0) return nullptr;
-    const Memory memory = queue_.gpu().scratch(size);
-    messages.push_back({peer, {memory.get(), size}, memory});
-    return queue_.keep(memory);
+  int slot_for_piece(int peer) const { return size_ + peer - (peer > me_ ? 1 : 0); }
+
+  /// Adds one unless it is empty, and gives its place.
+  std::byte* add_message(std::vector<DeviceMessage>& messages, int peer, int slot, std::size_t size) {
+    std::byte* const data = queue_.keep(slots_) + slot * slot_bytes(piece_bytes_);
+    if (size != 0) messages.push_back({peer, {data, round_up(size, sizeof(Words))}, slots_});
+    return data;
   }
 
   void transfer(DeviceMessages sends, DeviceMessages receives) {
     queue_.finish();  // UCX waits for no stream
-    if (link_ != nullptr) link_->transfer(sends, receives, piece_bytes_);
+    if (link_ != nullptr) link_->transfer(sends, receives, round_up(piece_bytes_, sizeof(Words)));
   }
 
   void reduce(const Piece& piece, DeviceMessages messages, std::byte* output, Findings& findings) {
     std::vector<ByteView> inputs(size_);
-    for (const DeviceMessage& message : messages)
-      inputs[message.peer] = {queue_.keep(message.owner), message.bytes.size()};
+    for (const DeviceMessage& message : messages) inputs[message.peer] = message.bytes;
     std::vector<const std::byte*> operands(size_);
     std::vector<Queue::Reduction> reductions;
     for_each_segment(piece, me_, inputs, operands, [&](const Segment& segment, auto elements) {
@@ -113,18 +124,24 @@ class StripeReducer {
   int me_;
   int size_;
   DeviceLink* link_;
-  Queue queue_;
+  Queue& queue_;
   std::size_t piece_bytes_;
+  Memory slots_;
 };
 
 }  // namespace
 
-void reduce_on_device(Exchange& exchange, Devices& devices, Stream stream, std::span<const TensorJob> jobs,
+void reduce_on_device(Exchange& exchange, DeviceLink* link, Queue& queue, std::span<const TensorJob> jobs,
                       Findings& findings) {
   const auto ranks = static_cast<std::size_t>(exchange.size());
-  StripeCutter cutter(jobs, ranks, 0, kPiecesPerStripe * exchange.settings().piece_bytes / ranks);
-  StripeReducer reducer(exchange, devices, stream, cutter.piece_bytes());
+  StripeCutter cutter(jobs, ranks, 0, largest_piece(exchange));
+  StripeReducer reducer(exchange, link, queue, cutter.piece_bytes());
   for (Stripe stripe(ranks); cutter.cut(stripe);) reducer.run(stripe, findings);
+}
+
+std::size_t stripe_room(const Exchange& exchange, std::size_t cost) {
+  const std::size_t piece_bytes = StripeCutter::piece_bytes_for(cost, exchange.size(), 0, largest_piece(exchange));
+  return slot_count(exchange.size()) * slot_bytes(piece_bytes);
 }
 
 std::vector<bool> finite_on_device(Queue& queue, TensorList tensors) {
@@ -141,18 +158,6 @@ std::vector<bool> finite_on_device(Queue& queue, TensorList tensors) {
   finite.reserve(scans.size());
   for (const Queue::Reduction& scan : scans) finite.push_back(scan.count == 0 || scan.found[0] == 0);
   return finite;
-}
-
-std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors) {
-  std::vector<const Tensor*> strided;
-  std::ranges::copy_if(tensors, std::back_inserter(strided),
-                       [](const Tensor* tensor) { return !tensor->is_contiguous(); });
-  const std::vector<Tensor> copies = copy_tensors(queue, strided, queue.gpu().device());
-  std::vector<Tensor> all;
-  all.reserve(tensors.size());
-  auto copy = copies.begin();
-  for (const Tensor* tensor : tensors) all.push_back(tensor->is_contiguous() ? *tensor : *copy++);
-  return all;
 }
 
 }  // namespace dictcomm::detail

@@ -10,13 +10,12 @@ namespace dictcomm::detail {
 
 /// Reduces tensors whose inputs and outputs are contiguous device memory, by stripes, with the bits of the host's
 /// loops. All ranks call this together, and all have devices. Adds only the findings in this rank's own pieces.
-void reduce_on_device(Exchange& exchange, Devices& devices, Stream stream, std::span<const TensorJob> jobs,
+void reduce_on_device(Exchange& exchange, DeviceLink* link, Queue& queue, std::span<const TensorJob> jobs,
                       Findings& findings);
+/// The scratch memory that it takes for jobs of this StripeCutter::cost in all.
+std::size_t stripe_room(const Exchange& exchange, std::size_t cost);
 
 /// For each of the queue's device's tensors, whether it holds no NaN and no infinity. Finishes the queue.
 std::vector<bool> finite_on_device(Queue& queue, TensorList tensors);
-
-/// The tensors themselves if contiguous, and otherwise copies on the same device. Finishes the queue if it makes any.
-std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors);
 
 }  // namespace dictcomm::detail

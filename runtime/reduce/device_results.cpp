@@ -1,6 +1,5 @@
 #include "runtime/reduce/device_results.hpp"
 
-#include "runtime/reduce/device_reduce.hpp"
 #include "serialization/buffer_pool.hpp"
 #include "serialization/tensor_access.hpp"
 
@@ -13,7 +12,7 @@ void DeviceResults::clear() {
   contiguous_.clear();
 }
 
-void DeviceResults::append_jobs(Stream stream, std::vector<TensorJob>& jobs) {
+void DeviceResults::append_jobs(Queue& queue, std::vector<TensorJob>& jobs) {
   if (jobs_.empty()) return;
   const auto padded_size = [](const Job& job) {
     return round_up(job.job.count * item_size(job.job.recipe.output), kAlignment);
@@ -24,9 +23,8 @@ void DeviceResults::append_jobs(Stream stream, std::vector<TensorJob>& jobs) {
     if (job.own != nullptr) own.push_back(job.own);
     if (job.fresh != nullptr) fresh_bytes += padded_size(job);
   }
-  Queue queue = devices_.queue(stream);
   contiguous_ = contiguous_on_device(queue, own);
-  const Memory fresh = fresh_bytes != 0 ? queue.gpu().result(fresh_bytes) : nullptr;
+  const Memory fresh = fresh_bytes != 0 ? queue.result(fresh_bytes) : nullptr;
   std::byte* next_fresh = fresh.get();
   auto next_own = contiguous_.begin();
   for (const Job& job : jobs_) {
@@ -39,9 +37,7 @@ void DeviceResults::append_jobs(Stream stream, std::vector<TensorJob>& jobs) {
   }
 }
 
-void DeviceResults::finish(Stream stream) {
-  if (jobs_.empty() && uploads_.empty() && write_backs_.empty()) return;
-  Queue queue = devices_.queue(stream);
+void DeviceResults::finish(Queue& queue) {
   for (std::size_t i = 0, next_own = 0; i < jobs_.size(); ++i) {
     const Job& job = jobs_[i];
     if (job.own == nullptr) continue;

@@ -1,7 +1,6 @@
 #pragma once
 #include <vector>
 
-#include "runtime/device/devices.hpp"
 #include "runtime/device/tensor_moves.hpp"
 #include "runtime/reduce/tensor_job.hpp"
 
@@ -20,8 +19,6 @@ class DeviceResults {
     const Shape* shape;
   };
 
-  explicit DeviceResults(Devices& devices) : devices_(devices) {}
-
   void clear();
   void add_job(const Job& job) { jobs_.push_back(job); }
   /// A host tensor in the result that is to move to the device once it is filled.
@@ -32,12 +29,11 @@ class DeviceResults {
   }
 
   /// Gives the jobs contiguous inputs and outputs, and appends them.
-  void append_jobs(Stream stream, std::vector<TensorJob>& jobs);
+  void append_jobs(Queue& queue, std::vector<TensorJob>& jobs);
   /// Call once all jobs are done. The result is complete on return.
-  void finish(Stream stream);
+  void finish(Queue& queue);
 
  private:
-  Devices& devices_;
   std::vector<Job> jobs_;
   std::vector<Value*> uploads_;
   std::vector<WriteBack> write_backs_;

@@ -80,7 +80,7 @@ bool ResultBuilder::build(const Request& request, Dict& output, Ledger& ledger, 
     }
   }
   host_jobs_ = jobs_.size();
-  device_results_.append_jobs(request.stream, jobs_);
+  if (request.queue != nullptr) device_results_.append_jobs(*request.queue, jobs_);
   return finite;
 }
 
@@ -172,8 +172,7 @@ inline bool ResultBuilder::build_number(const Cell& cell, const Link& link, doub
 
 void ResultBuilder::build_tensor(const Cell& cell, const Link& link, double denominator) {
   const Form& form = cell.slot->form;
-  const Recipe recipe =
-      recipe_for(form.dtype(), form.op(), (cell.facts.flags & Facts::kWeighted) != 0, request_->in_place);
+  const Recipe recipe = recipe_of(cell, request_->in_place);
   const bool contributes =
       link.held != nullptr && link.held->role == Role::counts && link.held->slot->form.has_elements();
   TensorJob job{cell.node->cell, recipe, &kernels_for(recipe), form.extent, nullptr, denominator, adds_zero(cell),
@@ -206,14 +205,14 @@ void ResultBuilder::store_tensor(const Cell& cell, const Link& link, Tensor tens
   store(*link.value, cell.slot->form, std::move(tensor));
   const bool holds = link.held != nullptr && link.held->slot->form.has_elements();
   if (holds ? link.held->slot->form.is_on_device()
-            : (cell.facts.flags & Facts::kOnDevice) != 0 && devices_.gpu() != nullptr) {
+            : (cell.facts.flags & Facts::kOnDevice) != 0 && request_->queue != nullptr) {
     device_results_.upload_later(*link.value);
   }
 }
 
 void ResultBuilder::finish(const Tally& tally, Ledger& ledger, const Findings& findings) {
   for (const auto& [packed, tensor] : strided_) unpack(packed, *tensor);
-  device_results_.finish(request_->stream);
+  if (request_->queue != nullptr) device_results_.finish(*request_->queue);
   const auto add_sources = [&](std::uint32_t from, const KeyNode* node) {
     const auto& sources = findings.non_finite_sources;
     for (auto source = sources.lower_bound({from, 0}); source != sources.end() && source->first == from; ++source) {

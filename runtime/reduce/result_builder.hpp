@@ -20,6 +20,11 @@ inline bool is_device_job(const Cell& cell, bool device_jobs) {
   return device_jobs && (cell.facts.flags & Facts::kOnHost) == 0;
 }
 
+inline Recipe recipe_of(const Cell& cell, bool in_place) {
+  const Form& form = cell.slot->form;
+  return recipe_for(form.dtype(), form.op(), (cell.facts.flags & Facts::kWeighted) != 0, in_place);
+}
+
 /// Turns a Tally into the result: its structure and single numbers at once, and a job for each larger tensor.
 class ResultBuilder {
  public:
@@ -29,12 +34,10 @@ class ResultBuilder {
     bool in_place;
     bool absent_is_zero;
     int rank;
-    int active_ranks;  ///< those that Missing::zero may stand in for
-    Stream stream;
-    bool device_jobs;  ///< whether a tensor that all its holders have on a device is reduced there
+    int active_ranks;          ///< those that Missing::zero may stand in for
+    bool device_jobs = false;  ///< whether a tensor that all its holders have on a device is reduced there
+    Queue* queue = nullptr;    ///< set if any of the result belongs on this rank's device
   };
-
-  explicit ResultBuilder(Devices& devices) : devices_(devices), device_results_(devices) {}
 
   /// Returns whether all single numbers are finite. Of those that are not, only this rank can be found to be a source.
   bool build(const Request& request, Dict& output, Ledger& ledger, Findings& findings);
@@ -67,7 +70,6 @@ class ResultBuilder {
   bool keeps_storage(const Link& link) const;
   void store_tensor(const Cell& cell, const Link& link, Tensor tensor);
 
-  Devices& devices_;
   DeviceResults device_results_;
   const Request* request_ = nullptr;
   std::vector<Link> links_;

@@ -70,16 +70,25 @@ void for_each_segment(const Piece& piece, int me, std::span<ByteView> inputs, st
 
 class StripeCutter {
  public:
+  /// What a tensor takes of the stripes.
+  static std::size_t cost(const Recipe& recipe, std::size_t count) {
+    return round_up(count * element_cost(recipe), kRideAlignment);
+  }
+
   /// Pieces come out as even as they can between the two sizes.
+  static std::size_t piece_bytes_for(std::size_t cost, std::size_t ranks, std::size_t smallest, std::size_t largest) {
+    constexpr std::size_t kUnit = 64;
+    largest = std::max(largest, kUnit);
+    const std::size_t stripes = std::max<std::size_t>(1, (cost + ranks * largest - 1) / (ranks * largest));
+    const std::size_t even = round_up((cost + ranks * stripes - 1) / (ranks * stripes), kUnit);
+    return std::min(largest, std::max(even, smallest));
+  }
+
   StripeCutter(std::span<const TensorJob> jobs, std::size_t ranks, std::size_t smallest, std::size_t largest)
       : uncut_(jobs) {
-    constexpr std::size_t kUnit = 64;
     std::size_t total = 0;
-    for (const TensorJob& job : jobs) total += round_up(job.count * element_cost(job), kRideAlignment);
-    largest = std::max(largest, kUnit);
-    const std::size_t stripes = std::max<std::size_t>(1, (total + ranks * largest - 1) / (ranks * largest));
-    const std::size_t even = round_up((total + ranks * stripes - 1) / (ranks * stripes), kUnit);
-    piece_bytes_ = std::min(largest, std::max(even, smallest));
+    for (const TensorJob& job : jobs) total += cost(job.recipe, job.count);
+    piece_bytes_ = piece_bytes_for(total, ranks, smallest, largest);
   }
 
   std::size_t piece_bytes() const { return piece_bytes_; }
@@ -89,11 +98,11 @@ class StripeCutter {
     const bool any = !uncut_.empty();
     for (Piece& piece : stripe) {
       piece.clear();
-      for (std::size_t room = piece_bytes_; !uncut_.empty() && room >= element_cost(uncut_[0]);) {
+      for (std::size_t room = piece_bytes_; !uncut_.empty() && room >= element_cost(uncut_[0].recipe);) {
         const TensorJob& job = uncut_[0];
-        const std::size_t count = std::min(job.count - next_, room / element_cost(job));
+        const std::size_t count = std::min(job.count - next_, room / element_cost(job.recipe));
         piece.push_back({&job, next_, count});
-        room -= std::min(room, round_up(count * element_cost(job), kRideAlignment));
+        room -= std::min(room, cost(job.recipe, count));
         next_ += count;
         if (next_ == job.count) {
           uncut_ = uncut_.subspan(1);
@@ -105,8 +114,8 @@ class StripeCutter {
   }
 
  private:
-  static std::size_t element_cost(const TensorJob& job) {
-    return std::max(item_size(job.recipe.input), item_size(job.recipe.output));
+  static std::size_t element_cost(const Recipe& recipe) {
+    return std::max(item_size(recipe.input), item_size(recipe.output));
   }
 
   std::span<const TensorJob> uncut_;

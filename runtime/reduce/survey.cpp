@@ -331,6 +331,7 @@ void Survey::write_note(ByteWriter& note) {
          const Form& form = held_[position].slot->form;
          return form.category() == Category::tensor && form.op() == Op::mean && is_integral(form.dtype());
        }));
+  if (any_on_device_) devices_.ensure_spare(options.stream);
   if (!tensors_.empty()) read_elements(rides);
   if (options.non_finite != NonFinite::propagate) find_non_finite();
   note.put(

@@ -13,14 +13,22 @@ target_compile_definitions(dictcomm_cli_tests PRIVATE
   PROJECT_VERSION="${PROJECT_VERSION}")
 gtest_discover_tests(dictcomm_cli_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 
-add_executable(dictcomm_simulated_doctor doctor_faults.cpp)
-target_link_libraries(dictcomm_simulated_doctor PRIVATE
-  dictcomm_doctor_objects dictcomm_serialization dictcomm_transports dictcomm_runtime dictcomm_simulated_device)
-target_link_options(dictcomm_simulated_doctor PRIVATE LINKER:--wrap=ucp_tag_send_nbx)
+add_executable(dictcomm_spoiled_doctor doctor_faults.cpp)
+target_link_libraries(dictcomm_spoiled_doctor PRIVATE
+  dictcomm_doctor_objects dictcomm_serialization dictcomm_transports dictcomm_runtime)
+target_link_options(dictcomm_spoiled_doctor PRIVATE LINKER:--wrap=ucp_tag_send_nbx)
 
-foreach(case Alone SharedMemory Tcp ConnectingFails SoundDevices DamagedLink DamagedHostData)
+function(add_doctor_test case)
   add_test(NAME DoctorRuns.${case} COMMAND ${CMAKE_COMMAND} -DCASE=${case} -DCLI=$<TARGET_FILE:dictcomm_cli>
-    -DSIMULATED=$<TARGET_FILE:dictcomm_simulated_doctor> -P ${CMAKE_CURRENT_SOURCE_DIR}/doctor_runs.cmake)
-  set_tests_properties(DoctorRuns.${case} PROPERTIES TIMEOUT 300)
+    -DSPOILED=$<TARGET_FILE:dictcomm_spoiled_doctor> -P ${CMAKE_CURRENT_SOURCE_DIR}/doctor_runs.cmake)
+  set_tests_properties(DoctorRuns.${case} PROPERTIES TIMEOUT 300 ${ARGN})
+endfunction()
+
+foreach(case Alone SharedMemory Tcp ConnectingFails DamagedHostData)
+  add_doctor_test(${case})
 endforeach()
-set_tests_properties(DoctorRuns.SoundDevices DoctorRuns.DamagedLink PROPERTIES LABELS device)
+if(DICTCOMM_UCX_HAS_CUDA)
+  foreach(case SoundDevices DamagedLink)
+    add_doctor_test(${case} LABELS device ENVIRONMENT_MODIFICATION ${DICTCOMM_ON_STAND_IN})
+  endforeach()
+endif()

@@ -1,22 +1,61 @@
-# For programs that link the object libraries, as the shared one hides use_platform().
-add_library(dictcomm_simulated_device STATIC simulated_device.cpp watched_platform.cpp)
-target_link_libraries(dictcomm_simulated_device PUBLIC dictcomm_options)
-target_compile_options(dictcomm_simulated_device PRIVATE -O1)
+if(NOT DICTCOMM_WITH_CUDA)
+  return()
+endif()
 
-# Every rank runs the whole of this program. By hand: DICTCOMM_TEST_DEVICE=cuda dictcomm run -n 2 dictcomm_device_tests
+# Every rank runs the whole of this program. By hand: dictcomm run -n 2 dictcomm_device_tests
 add_executable(dictcomm_device_tests
-  collectives_test.cpp device_world.cpp faults_test.cpp tensors_test.cpp ../runtime/reference.cpp ../runtime/world.cpp)
-target_link_libraries(dictcomm_device_tests PRIVATE
-  dictcomm_serialization dictcomm_transports dictcomm_runtime dictcomm_simulated_device dictcomm_test_support)
-target_precompile_headers(dictcomm_device_tests REUSE_FROM dictcomm_test_support)
-add_dependencies(dictcomm_device_tests dictcomm_cli)
+  collectives_test.cpp device_world.cpp faults_test.cpp memory_test.cpp neighbour_test.cpp paths_test.cpp
+  tensors_test.cpp)
+target_link_libraries(dictcomm_device_tests PRIVATE dictcomm_serialization dictcomm_transports dictcomm_runtime
+  dictcomm_cuda_headers dictcomm_test_world)
+add_dependencies(dictcomm_device_tests dictcomm_cli dictcomm_stand_in)
+
+set(environment UCX_NET_DEVICES=lo DICTCOMM_TIMEOUT=60s)
+if(DICTCOMM_UCX_HAS_CUDA)
+  list(APPEND environment DICTCOMM_TEST_DIRECT=1)  # a test that would skip for want of a direct path fails instead
+endif()
+
+# add_device_test(NAME DEVICE RANKS FILTER [VARIABLE=VALUE...])
+function(add_device_test name device ranks filter)
+  add_test(NAME Device.${name} COMMAND dictcomm_cli run -n ${ranks} --
+    $<TARGET_FILE:dictcomm_device_tests> --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(Device.${name} PROPERTIES LABELS device PROCESSORS ${ranks} TIMEOUT 300
+    ENVIRONMENT "DICTCOMM_TEST_DEVICE=${device};${environment};${ARGN}")
+  if(device STREQUAL "cuda")
+    set_tests_properties(Device.${name} PROPERTIES SKIP_REGULAR_EXPRESSION "No GPU to test" RESOURCE_LOCK gpu)
+  else()
+    set_tests_properties(Device.${name} PROPERTIES ENVIRONMENT_MODIFICATION ${DICTCOMM_ON_STAND_IN})
+  endif()
+endfunction()
 
 foreach(ranks 1 2 3)
-  foreach(device simulated cuda)
-    add_test(NAME Device.${device}.${ranks} COMMAND dictcomm_cli run -n ${ranks} --
-      $<TARGET_FILE:dictcomm_device_tests> --gtest_brief=1)
-    set_tests_properties(Device.${device}.${ranks} PROPERTIES LABELS device PROCESSORS ${ranks} TIMEOUT 300
-      ENVIRONMENT "DICTCOMM_TEST_DEVICE=${device};UCX_NET_DEVICES=lo;DICTCOMM_TIMEOUT=60s")
-  endforeach()
-  set_tests_properties(Device.cuda.${ranks} PROPERTIES SKIP_REGULAR_EXPRESSION "No GPU to test" RESOURCE_LOCK gpu)
+  add_device_test(stand_in.${ranks} stand-in ${ranks} *)
+  add_device_test(cuda.${ranks} cuda ${ranks} *)
 endforeach()
+# A driver with no memory pools, and no event for a whole context.
+add_device_test(stand_in.old_driver stand-in 2
+  DeviceTensor.*:DeviceStreams.*:Neighbour.*:Results.*:*AnotherStream*/Direct STAND_IN_DRIVER=12000)
+
+# These need processes in which CUDA has not started, so each test forks its own ranks.
+add_executable(dictcomm_device_start_tests start_test.cpp)
+target_link_libraries(dictcomm_device_start_tests PRIVATE
+  dictcomm dictcomm_cuda_headers dictcomm_test_support GTest::gtest_main ${CMAKE_DL_LIBS})
+add_dependencies(dictcomm_device_start_tests dictcomm_stand_in)
+foreach(target dictcomm_device_tests dictcomm_device_start_tests)
+  target_precompile_headers(${target} REUSE_FROM dictcomm_test_support)
+endforeach()
+
+function(add_start_test suite)
+  add_test(NAME Device.${suite} COMMAND dictcomm_device_start_tests --gtest_filter=${suite}.*)
+  set_tests_properties(Device.${suite} PROPERTIES LABELS device TIMEOUT 300
+    ENVIRONMENT "${environment}" ENVIRONMENT_MODIFICATION "${DICTCOMM_ON_STAND_IN};${ARGN}")
+endfunction()
+
+add_start_test(Start)
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  add_start_test(DefaultBuild)
+endif()
+if(DICTCOMM_UCX_HAS_CUDA)
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/broken/libcudart.so.${DICTCOMM_CUDA_MAJOR} "")
+  add_start_test(WithoutRuntime LD_LIBRARY_PATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR}/broken)
+endif()

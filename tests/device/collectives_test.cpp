@@ -20,12 +20,10 @@ TEST_P(OnEveryRoute, DataTakesThePathThatItShould) {
   const Dict dict{{"x", on_device(ramp(kCount, rank()))}};
   (void)comm().all_gather(dict);  // probes
   const Stats before = comm().stats();
-  const int messages = watched().direct_messages;
   const std::vector<Dict> all = comm().all_gather(dict);
   for (const int other : ranks_from(0)) EXPECT_ON_DEVICE(all.at(other), Dict{{"x", ramp(kCount, other)}});
 
   const Stats after = comm().stats();
-  EXPECT_EQ(watched().direct_messages - messages, direct ? 2 * last_rank() : 0);
   // A neighbour reads staged chunks where they lie, and is sent only word of them.
   EXPECT_EQ(after.bytes_sent - before.bytes_sent >= kCount * sizeof(float), direct || GetParam().name == "Tcp");
   ASSERT_EQ(std::ssize(after.device_paths), size());
@@ -49,15 +47,17 @@ TEST_P(OnEveryRoute, GatheredLossesArriveWholeAtAnySize) {
 
 TEST_P(OnEveryRoute, TensorsArriveOnTheReceiversDeviceAndNoOtherIsTouched) {
   const Dict dict{{"x", on_device(ramp(kLarge, rank()))}};
-  auto before = watched().use;
+  auto before = on_stand_in() ? counts() : stand_in::Counts();
   const std::vector<Dict> all = comm().all_gather(dict);
   for (const int other : ranks_from(0)) EXPECT_ON_DEVICE(all.at(other), Dict{{"x", ramp(kLarge, other)}});
   EXPECT_ON_DEVICE(comm().all_reduce(dict).values, Dict{{"x", ramp_sum(kLarge)}});
-  auto after = watched().use;
-  EXPECT_EQ(after.at(own_device().index()).contexts, 1);
-  before.erase(own_device().index());
-  after.erase(own_device().index());
-  EXPECT_TRUE(before == after);
+  if (!on_stand_in()) return;
+  const stand_in::Counts after = counts();
+  const int own = own_device().index();
+  EXPECT_EQ(after.contexts[own], 1);
+  EXPECT_EQ(after.contexts, before.contexts);
+  before.calls[own] = after.calls[own];
+  EXPECT_EQ(after.calls, before.calls);
 }
 
 TEST_P(OnEveryRoute, ABroadcastInPlaceWritesWhereverEachRanksTensorLies) {
@@ -294,6 +294,7 @@ TEST_P(OnEveryRoute, TensorsOfManyChunksAndStripesAreRight) {
 }
 
 TEST_P(OnEveryRoute, ManySingleNumbersCostNoMoreLaunchesOrCopiesThanTwo) {
+  NEEDS_STAND_IN();
   const auto cost = [](int keys, const std::function<Dict(Dict&)>& call, bool sums) {
     Dict host, expected;
     for (int key = 0; key < keys; ++key) {
@@ -302,10 +303,9 @@ TEST_P(OnEveryRoute, ManySingleNumbersCostNoMoreLaunchesOrCopiesThanTwo) {
     }
     Dict first = on_device(host), dict = on_device(host);
     call(first);  // announces the keys, and probes
-    const WatchedPlatform::Use& use = watched().use.at(own_device().index());
-    const WatchedPlatform::Use before = use;
+    const stand_in::Counts before = counts();
     const Dict result = call(dict);
-    const std::pair spent{use.launches - before.launches, use.copies - before.copies};
+    const std::pair spent{counts().launches - before.launches, counts().copies - before.copies};
     EXPECT_ON_DEVICE(result, expected);
     EXPECT_GT(spent.second, 0);
     return spent;

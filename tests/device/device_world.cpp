@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "transports/device/gpu.hpp"
+#include "transports/ucx/ucx_transport.hpp"
 
 namespace dictcomm::test {
 namespace {
@@ -12,30 +13,40 @@ constexpr int kSkipped = 77;
 
 std::map<std::string, Group> groups;  // by route
 
-std::string chosen_device() {
-  const char* name = std::getenv("DICTCOMM_TEST_DEVICE");
-  return name != nullptr && *name != '\0' ? name : "simulated";
-}
-
 class DeviceEnvironment : public testing::Environment {
   void SetUp() override {
-    if (!is_simulated() && chosen_device() != "cuda")
-      FAIL() << "DICTCOMM_TEST_DEVICE is " << chosen_device() << ", but must be simulated or cuda";
-    detail::use_platform(watched());
-    if (watched().device_count() == 0) {
+    const char* wanted = std::getenv("DICTCOMM_TEST_DEVICE");
+    if (wanted != nullptr) {
+      ASSERT_STREQ(on_stand_in() ? "stand-in" : "cuda", wanted) << "see LD_LIBRARY_PATH";
+    }
+    if (detail::device_count() == 0) {
       // After a GTEST_SKIP here, the summary would say that every test has passed.
-      std::fprintf(stderr, "No GPU to test: %s\n", watched().description().c_str());
+      std::fprintf(stderr, "No GPU to test: %s\n", detail::describe_devices().c_str());
       std::_Exit(kSkipped);
     }
+    ASSERT_TRUE(std::getenv("DICTCOMM_TEST_DIRECT") == nullptr || can_go_direct());
+    setenv("DICTCOMM_DIRECT_SPEED", "0", 1);  // so that no test but those of the race depends on its winner
     if (rank() != 0) return;
     std::printf("Testing on %s (%s), with %d ranks and %d devices\n", api().name().c_str(),
-                watched().description().c_str(), size(), watched().device_count());
+                detail::describe_devices().c_str(), size(), detail::device_count());
   }
   void TearDown() override { groups.clear(); }
 };
 
 [[maybe_unused]] const testing::Environment* const kEnvironment =
     testing::AddGlobalTestEnvironment(new DeviceEnvironment);
+
+/// On a stream of its own, so that it waits for no other.
+void copy_now(detail::Accelerator& device, void* to, const void* from, std::size_t size) {
+  const detail::DeviceStream stream(device);
+  device.copy(to, from, size, stream.get());
+  detail::wait_outside_call(detail::end_of(device, stream.get()));
+}
+
+int fresh_salt() {
+  static int salt = 0;
+  return ++salt;
+}
 
 Tensor copy_span(const Tensor& tensor, Device to) {
   if (tensor.numel() == 0) return Tensor::empty(tensor.dtype(), tensor.shape(), to);
@@ -58,8 +69,6 @@ Communicator connect_with(const Variables& variables, Config config, std::vector
   return Communicator::connect(config);
 }
 
-const Variables kSmall{{"DICTCOMM_RIDE_BYTES", "0"}, {"DICTCOMM_PIECE_BYTES", "2048"}};
-
 Variables with(Variables variables, const char* name, const char* value) {
   variables[name] = value;
   return variables;
@@ -67,23 +76,15 @@ Variables with(Variables variables, const char* name, const char* value) {
 
 INSTANTIATE_TEST_SUITE_P(
     Routes, OnEveryRoute,
-    testing::Values(Route{"Default", DevicePath::automatic, {}}, Route{"Direct", DevicePath::automatic, kSmall},
-                    Route{"Mapped", DevicePath::staged, with(kSmall, "DICTCOMM_DIRECT_RANKS", "1")},
-                    Route{"Tcp", DevicePath::staged, with(kSmall, "UCX_TLS", "tcp")}),
+    testing::Values(Route{"Default", DevicePath::automatic, {}}, Route{"Direct", DevicePath::automatic, kSmallPieces},
+                    Route{"Mapped", DevicePath::staged, with(kSmallPieces, "DICTCOMM_DIRECT_RANKS", "1")},
+                    Route{"Tcp", DevicePath::staged, with(kSmallPieces, "UCX_TLS", "tcp")}),
     testing::PrintToStringParamName());
 
 }  // namespace
 
-bool is_simulated() { return chosen_device() == "simulated"; }
-
-WatchedPlatform& watched() {
-  // Never destroyed, like the devices that count into it.
-  static auto* const platform = new WatchedPlatform(is_simulated() ? simulated_platform() : detail::cuda_platform());
-  return *platform;
-}
-
 Device own_device() {
-  static const Device kOwn = Device::cuda(world().local_rank() % watched().device_count());
+  static const Device kOwn = Device::cuda(world().local_rank() % detail::device_count());
   return kOwn;
 }
 
@@ -92,7 +93,12 @@ detail::Accelerator& api(Device device) { return detail::Gpu::open(device.index(
 bool can_go_direct() {
   static const bool kCan = [] {
     const detail::DeviceScope scope(api());
-    return watched().direct_transport({.ranks = size(), .single_host = true}) != nullptr;
+    bool can = false;
+    detail::make_cuda_transport({.ranks = size(), .single_host = true}, [&can] {
+      can = true;
+      return std::span<std::byte>();
+    });
+    return can;
   }();
   return kCan;
 }
@@ -134,18 +140,38 @@ testing::AssertionResult lies_on(const Value& value, Device device) {
 
 Tensor ramp(int count, int of_rank, int salt) {
   std::vector<float> values(count);
-  for (int i = 0; i < count; ++i) values[i] = static_cast<float>(1 + i % 65521 + 1000 * of_rank + 7 * salt);
+  float* const data = values.data();
+  for (int i = 0; i < count; ++i) data[i] = static_cast<float>(1 + i % 65521 + 1000 * of_rank + 7 * salt);
   return Tensor::from(std::move(values));
 }
 
 Tensor ramp_sum(int count, int salt) {
   Tensor sum = ramp(count, 0, salt);
+  float* const total = sum.data<float>().data();
   for (int other = 1; other < size(); ++other) {
     const Tensor part = ramp(count, other, salt);
-    std::ranges::transform(sum.data<float>(), part.data<float>(), sum.data<float>().begin(), std::plus());
+    const float* const data = part.data<float>().data();
+    for (int i = 0; i < count; ++i) total[i] += data[i];
   }
   return sum;
 }
+
+void expect_gather_right(Communicator& comm, int count) {
+  const int salt = fresh_salt();
+  const Key key = "train-losses/mean/pos_l2";
+  std::vector<Dict> expected;
+  for (const int other : ranks_from(0)) expected.push_back({{key, ramp(count, other, salt)}});
+  EXPECT_ON_DEVICE(concat(comm.all_gather(on_device(expected[rank()]))), concat(expected));
+}
+
+void expect_reduce_right(Communicator& comm, int count) {
+  const int salt = fresh_salt();
+  Dict dict{{"x", on_device(ramp(count, rank(), salt))}};
+  comm.all_reduce_in_place(dict);
+  EXPECT_ON_DEVICE(dict["x"], ramp_sum(count, salt));
+}
+
+std::string path_to_next(const Communicator& comm) { return comm.stats().device_paths.at((rank() + 1) % size()); }
 
 ScopedVariables::ScopedVariables(const Variables& variables) {
   for (const auto& [name, value] : variables) {

@@ -1,4 +1,4 @@
-// Every rank runs every test, on the simulated device or, with DICTCOMM_TEST_DEVICE=cuda, on a real one.
+// Every rank runs every test, on the CUDA driver that it finds: a real one, or the stand-in.
 #pragma once
 #include <functional>
 #include <map>
@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "tests/device/simulated_device.hpp"
+#include "tests/device/driver.hpp"
 #include "tests/runtime/world.hpp"
+#include "transports/device/handles.hpp"
 
 namespace dictcomm::test {
 
-WatchedPlatform& watched();
-bool is_simulated();
+inline bool on_stand_in() { return stand_in::control() != nullptr; }
 /// Each rank has its own, if there are enough.
 Device own_device();
 detail::Accelerator& api(Device device = own_device());
@@ -57,6 +57,14 @@ struct Group {
   Communicator comm;
 };
 
+/// Variables with which small tensors take the paths of large ones.
+inline const Variables kSmallPieces{{"DICTCOMM_RIDE_BYTES", "0"}, {"DICTCOMM_PIECE_BYTES", "2048"}};
+
+/// Gathers floats that no earlier call has had, and checks them.
+void expect_gather_right(Communicator& comm, int count);
+void expect_reduce_right(Communicator& comm, int count);
+std::string path_to_next(const Communicator& comm);
+
 /// Settings that send device memory one way.
 struct Route {
   std::string name;
@@ -74,6 +82,12 @@ class OnEveryRoute : public testing::TestWithParam<Route> {
 };
 
 }  // namespace dictcomm::test
+
+#define NEEDS_STAND_IN() \
+  if (!::dictcomm::test::on_stand_in()) GTEST_SKIP() << "needs the stand-in"
+#define NEEDS_DIRECT_PATH() \
+  NEEDS_RANKS(2);           \
+  if (!::dictcomm::test::can_go_direct()) GTEST_SKIP() << "this UCX cannot carry CUDA memory"
 
 /// The value's tensors are all on this rank's device, and it is identical to a host value.
 #define EXPECT_ON_DEVICE(actual, ...)                                                \

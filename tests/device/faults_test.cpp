@@ -5,6 +5,7 @@ namespace dictcomm::test {
 namespace {
 
 using namespace std::chrono_literals;
+using stand_in::LinkFault;
 using Kind = LinkFault::Kind;
 
 // With these, the probe's largest message lies between the two sizes, and every payload's is above both.
@@ -13,37 +14,23 @@ constexpr std::size_t kSeenByProbe = 32 << 10;
 constexpr std::size_t kMissedByProbe = 96 << 10;
 int payload_count() { return 32'000 * size(); }
 
-/// No two payloads are alike, so that stale memory is never right by chance.
-int fresh_salt() {
-  static int salt = 0;
-  return ++salt;
-}
+void expect_gather_right(Communicator& comm) { test::expect_gather_right(comm, payload_count()); }
+void expect_reduce_right(Communicator& comm) { test::expect_reduce_right(comm, payload_count()); }
 
-void expect_gather_right(Communicator& comm, int count = payload_count()) {
-  const int salt = fresh_salt();
-  const Key key = "train-losses/mean/pos_l2";
-  std::vector<Dict> expected;
-  for (const int other : ranks_from(0)) expected.push_back({{key, ramp(count, other, salt)}});
-  EXPECT_ON_DEVICE(concat(comm.all_gather(on_device(expected[rank()]))), concat(expected));
-}
-
-void expect_reduce_right(Communicator& comm) {
-  const int salt = fresh_salt();
-  Dict dict{{"x", on_device(ramp(payload_count(), rank(), salt))}};
-  comm.all_reduce_in_place(dict);
-  EXPECT_ON_DEVICE(dict["x"], ramp_sum(payload_count(), salt));
-}
+/// Each rank has the device of its number.
+void break_link(const LinkFault& fault) { stand_in::control()->change({.fault = fault}); }
 
 /// Short only where a test has to sit it out.
-Timeout patience(Kind kind) { return kind != Kind::nothing ? 20s : is_simulated() ? 300ms : 1000ms; }
+Timeout patience(Kind kind) { return kind != Kind::nothing ? 20s : 500ms; }
 
 class FaultyLink : public testing::Test {
   void SetUp() override {
-    NEEDS_RANKS(2);
-    if (!can_go_direct()) GTEST_SKIP() << "this UCX cannot carry CUDA memory";
-    watched().spoiled_messages = 0;
+    NEEDS_STAND_IN();
+    NEEDS_DIRECT_PATH();
   }
-  void TearDown() override { watched().fault = {}; }
+  void TearDown() override {
+    if (on_stand_in()) break_link({});
+  }
 };
 
 struct Scenario {
@@ -63,16 +50,16 @@ TEST_P(EveryFault, EndsInTheRightResultAndOneWarning) {
   Group group(kVariables, {.device_path = DevicePath::automatic, .device_timeout = patience(fault.kind)});
   if (onset != Scenario::from_the_start) {
     expect_gather_right(group.comm);
-    EXPECT_TRUE(group.comm.stats().device_paths.at((rank() + 1) % size()).starts_with("direct"));
+    EXPECT_TRUE(path_to_next(group.comm).starts_with("direct"));
     EXPECT_TRUE(group.warnings.empty());
   }
-  watched().fault = fault;
+  break_link(fault);
   if (onset == Scenario::in_reduce) expect_reduce_right(group.comm);
   expect_gather_right(group.comm);
-  const int spoiled = watched().spoiled_messages;
+  const std::int64_t spoiled = counts().spoiled_copies;
   expect_reduce_right(group.comm);
-  for (const int count : {5, 64, 16384}) expect_gather_right(group.comm, count);
-  EXPECT_EQ(watched().spoiled_messages, spoiled) << "the faulty link is still in use";
+  for (const int count : {5, 64, 16384}) test::expect_gather_right(group.comm, count);
+  EXPECT_EQ(counts().spoiled_copies, spoiled) << "the faulty link is still in use";
 
   const std::vector<std::string> paths = group.comm.stats().device_paths;
   for (const int peer : ranks_from(0)) {
@@ -108,30 +95,31 @@ INSTANTIATE_TEST_SUITE_P(Faults, EveryFault, testing::ValuesIn(kScenarios), test
 
 TEST_F(FaultyLink, ASecondFaultGivesNoSecondWarning) {
   Group group(kVariables, {.device_path = DevicePath::automatic});
-  watched().fault = {Kind::zeros, 1, 0};
+  break_link({Kind::zeros, 1, 0});
   expect_gather_right(group.comm);
-  watched().fault = {Kind::garbage};
+  break_link({Kind::garbage});
   expect_reduce_right(group.comm);
-  EXPECT_TRUE(group.comm.stats().device_paths.at((rank() + 1) % size()).starts_with("staged"));
+  EXPECT_TRUE(path_to_next(group.comm).starts_with("staged"));
   EXPECT_EQ(group.warnings.size(), rank() == 0 ? 1U : 0U);
 }
 
 TEST_F(FaultyLink, NothingArrivingInMidCallIsADeviceErrorOnAllRanks) {
   Group group(kVariables, {.device_path = DevicePath::automatic, .device_timeout = patience(Kind::nothing)});
   expect_gather_right(group.comm);
-  watched().fault = {Kind::nothing, 0, 1};
+  break_link({Kind::nothing, 0, 1});
   const Dict dict{{"x", on_device(ramp(payload_count(), rank()))}};
-  EXPECT_ALL_FAIL(group.comm.all_gather(dict), Errc::device, Ranks{1}, "never finished", "DICTCOMM_DEVICE_PATH=staged");
+  EXPECT_ALL_FAIL(group.comm.gather(mine({dict}), 1), Errc::device, (Ranks{0, 1}), "never finished",
+                  "DICTCOMM_DEVICE_PATH=staged");
   EXPECT_ERROR(group.comm.barrier(), Errc::device, "never finished");
 }
 
 TEST_F(FaultyLink, TheDirectSettingFailsInsteadOfFallingBack) {
   const Dict dict{{"x", on_device(ramp(payload_count(), rank()))}};
   for (const bool later : {false, true}) {
-    watched().fault = {};
+    break_link({});
     Group group(kVariables, {.device_path = DevicePath::direct});
     if (later) expect_reduce_right(group.comm);
-    watched().fault = {Kind::zeros, 1, 0};
+    break_link({Kind::zeros, 1, 0});
     EXPECT_ALL_FAIL(group.comm.all_reduce(dict), Errc::device, (Ranks{0, 1}), "set to direct", "from rank 1 to rank 0",
                     later ? kInFlight : "arrived as zeros");
   }
@@ -139,18 +127,19 @@ TEST_F(FaultyLink, TheDirectSettingFailsInsteadOfFallingBack) {
 
 TEST_F(FaultyLink, OneRankThatAsksForStagingKeepsAllOffTheLink) {
   Group group(kVariables, {.device_path = is_last() ? DevicePath::staged : DevicePath::direct});
-  watched().fault = {Kind::zeros};
+  break_link({Kind::zeros});
+  const std::int64_t spoiled = counts().spoiled_copies;
   expect_reduce_right(group.comm);
-  EXPECT_EQ(watched().spoiled_messages, 0);
+  EXPECT_EQ(counts().spoiled_copies, spoiled);
   EXPECT_TRUE(group.warnings.empty());
 }
 
 TEST_F(FaultyLink, AUcxWithoutCudaIsStagedQuietlyUnlessDirectIsRequired) {
-  watched().fault = {Kind::no_cuda_in_ucx};
+  const ScopedVariables without_cuda(Variables{{"UCX_TLS", "^cuda"}});
   Group group(kVariables, {.device_path = DevicePath::automatic});
   expect_gather_right(group.comm);
   expect_reduce_right(group.comm);
-  EXPECT_TRUE(group.comm.stats().device_paths.at((rank() + 1) % size()).ends_with("cannot carry CUDA memory"));
+  EXPECT_TRUE(path_to_next(group.comm).ends_with("cannot carry CUDA memory"));
   EXPECT_TRUE(group.warnings.empty());
 
   Group strict(kVariables, {.device_path = DevicePath::direct});

@@ -85,7 +85,7 @@ class LateTensor {
   explicit LateTensor(const Tensor& host)
       : source_(on_device(host)),
         tensor_(on_device(tensor_of(host.dtype(), host.shape(), {-1}))),
-        ballast_(Tensor::empty(DType::u8, {2, is_simulated() ? 16 : 64 << 20}, own_device())) {
+        ballast_(Tensor::empty(DType::u8, {2, on_stand_in() ? 16 : 64 << 20}, own_device())) {
     auto* const ballast = static_cast<std::byte*>(ballast_.raw_data());
     const std::size_t half = ballast_.byte_size() / 2;
     for (int i = 0; i < 100; ++i) api().copy(ballast, ballast + half, half, stream());
@@ -103,19 +103,6 @@ class LateTensor {
   Tensor source_, tensor_, ballast_;
 };
 
-/// Reusing a block of results waits for all streams, which would hide a missing wait. So this holds on to them.
-class ResultsKept {
- public:
-  explicit ResultsKept(const Tensor& like) {
-    for (const std::size_t size : {like.byte_size(), 2 * like.byte_size()}) {
-      for (int i = 0; i < 16; ++i) kept_.push_back(Tensor::empty(DType::u8, {size}, own_device()));
-    }
-  }
-
- private:
-  std::vector<Tensor> kept_;
-};
-
 TEST(DeviceStreams, ReadsWaitForPendingWork) {
   const Tensor host = ramp(1777, rank());
   const std::function<Value(const LateTensor&)> reads[] = {
@@ -126,7 +113,6 @@ TEST(DeviceStreams, ReadsWaitForPendingWork) {
       [](const LateTensor& late) { return decode(encode(late.dict())).at("x"); },
       [](const LateTensor& late) { return Tensor::from(late.dict().at("x").as<Tensor>().to_vector<float>()); }};
   for (const auto& read : reads) {
-    const ResultsKept kept(host);
     const LateTensor late(host);
     EXPECT_IDENTICAL(on_host(read(late)), host);
   }
@@ -135,7 +121,6 @@ TEST(DeviceStreams, ReadsWaitForPendingWork) {
 
 TEST(DeviceStreams, AnUploadWaitsForTheStreamThatFillsItsSource) {
   const Tensor host = ramp(1000, rank());
-  const ResultsKept kept(host);
   const LateTensor late(host);
   const detail::Memory pinned = detail::Gpu::open(own_device().index()).pinned(host.byte_size());
   std::memset(pinned.get(), 0, host.byte_size());
@@ -145,7 +130,6 @@ TEST(DeviceStreams, AnUploadWaitsForTheStreamThatFillsItsSource) {
 
 TEST_P(OnEveryRoute, AsyncCallsComeAfterTheWorkThatWasInTheirStream) {
   for (const int count : {1, 7001}) {
-    const ResultsKept kept(ramp(count, 0));
     const auto check = [&](const std::function<Dict(Dict&, Stream)>& call, const Tensor& expected) {
       const LateTensor late(ramp(count, rank()));
       Dict dict = late.dict();
@@ -167,7 +151,6 @@ TEST_P(OnEveryRoute, CallsComeAfterTheWorkInTheirStream) {
   for (const int count : {1, 7001}) {
     for (const std::string call : {"reduce", "skip", "in place", "gather"}) {
       SCOPED_TRACE(call + " of " + std::to_string(count));
-      const ResultsKept kept(ramp(count, 0));
       const LateTensor late(ramp(count, rank()));
       Dict dict = late.dict();
       if (call == "gather") {
@@ -184,8 +167,8 @@ TEST_P(OnEveryRoute, CallsComeAfterTheWorkInTheirStream) {
 }
 
 TEST(DeviceChoice, HostValuesNeverTouchADevice) {
-  const auto use = watched().use;
-  const int queries = watched().queries;
+  NEEDS_STAND_IN();
+  const stand_in::Counts before = counts();
   {
     Group group;
     Dict dict{{"loss", 1.5}, {"small", ramp(3, rank())}, {"large", ramp(50'000, rank())}};
@@ -196,17 +179,17 @@ TEST(DeviceChoice, HostValuesNeverTouchADevice) {
     EXPECT_IDENTICAL(decode(encode(group.comm.broadcast(dict, 0))), dict);
     EXPECT_TRUE(group.comm.stats().device_paths.empty());
   }
-  EXPECT_TRUE(watched().use == use);
-  EXPECT_EQ(watched().queries, queries);
+  EXPECT_EQ(counts().calls, before.calls);
+  EXPECT_EQ(counts().contexts, before.contexts);
 }
 
 TEST(DeviceChoice, ATensorOnASecondDeviceIsRefusedButCanBeMoved) {
-  if (watched().device_count() < 2) GTEST_SKIP() << "needs 2 devices";
-  const Device second = Device::cuda((own_device().index() + 1) % watched().device_count());
+  if (detail::device_count() < 2) GTEST_SKIP() << "needs 2 devices";
+  const Device second = Device::cuda((own_device().index() + 1) % detail::device_count());
   const Tensor host = ramp(9, rank()), stray = on_device(host, second);
   Group group;
   const Dict dict{{"a", on_device(host)}, {"b", is_last() ? stray : on_device(host)}};
-  const std::string named = "cuda:" + std::to_string((last_rank() + 1) % watched().device_count());
+  const std::string named = "cuda:" + std::to_string((last_rank() + 1) % detail::device_count());
   EXPECT_ALL_FAIL(group.comm.all_reduce(dict), Errc::invalid_argument, Ranks{last_rank()}, named);
   EXPECT_ALL_FAIL(group.comm.all_gather(dict), Errc::invalid_argument, Ranks{last_rank()}, named);
   EXPECT_ON_DEVICE(group.comm.all_reduce({{"b", stray.to(own_device())}}).values["b"], ramp_sum(9));
@@ -223,16 +206,10 @@ TEST(DeviceChoice, ADeviceThatDoesNotExistIsNamed) {
   EXPECT_ERROR(ramp(1, 0).to(Device::cuda(999)), Errc::invalid_argument, "cuda:999");
 }
 
-class NoDeviceOnTheLastRank : public testing::Test {
-  void SetUp() override {
-    api();
-    watched().has_devices = !is_last();
-  }
-  void TearDown() override { watched().has_devices = true; }
-};
-
-TEST_F(NoDeviceOnTheLastRank, ItGetsItsResultsOnTheHost) {
+TEST(DeviceChoice, ARankWithoutOneGetsItsResultsOnTheHost) {
   NEEDS_RANKS(2);
+  NEEDS_STAND_IN();
+  const StandInScope scope({.devices = is_last() ? 0 : stand_in::kDevices});
   constexpr int kCount = 20'000;
   const Device here = is_last() ? Device() : own_device();
   for (const bool tcp : {false, true}) {

@@ -1,15 +1,18 @@
+add_library(dictcomm_test_world OBJECT reference.cpp world.cpp)
+target_link_libraries(dictcomm_test_world PUBLIC dictcomm_test_support)
+
 # Every rank runs the whole of this program. By hand: dictcomm run -n 3 dictcomm_collective_tests --gtest_filter=...
 add_executable(dictcomm_collective_tests
   agreement_test.cpp async_test.cpp broadcast_in_place_test.cpp gather_test.cpp in_place_test.cpp join_test.cpp
-  reduce_keys_test.cpp reduce_numbers_test.cpp reduce_property_test.cpp reference.cpp shortcuts_test.cpp split_test.cpp
-  traffic_test.cpp world.cpp)
-target_link_libraries(dictcomm_collective_tests PRIVATE dictcomm dictcomm_test_support)
+  reduce_keys_test.cpp reduce_numbers_test.cpp reduce_property_test.cpp shortcuts_test.cpp split_test.cpp
+  traffic_test.cpp)
+target_link_libraries(dictcomm_collective_tests PRIVATE dictcomm dictcomm_test_world)
 add_dependencies(dictcomm_collective_tests dictcomm_cli)
 
 add_executable(dictcomm_runtime_tests concat_test.cpp journal_test.cpp own_world_test.cpp)
 target_link_libraries(dictcomm_runtime_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
 
-foreach(target dictcomm_collective_tests dictcomm_runtime_tests)
+foreach(target dictcomm_test_world dictcomm_collective_tests dictcomm_runtime_tests)
   target_precompile_headers(${target} REUSE_FROM dictcomm_test_support)
 endforeach()
 

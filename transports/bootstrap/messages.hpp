@@ -15,7 +15,7 @@
 
 namespace dictcomm::detail::rendezvous {
 
-constexpr std::uint16_t kVersion = 1;
+constexpr std::uint16_t kVersion = 2;
 constexpr std::size_t kLongestToken = 1024;
 constexpr std::size_t kLongestHello = kLongestToken + 64;
 

@@ -116,7 +116,12 @@ Settings read_settings(const Config& config) {
   shared.ride_bytes = read_number("DICTCOMM_RIDE_BYTES", kBytes, 0).value_or(shared.ride_bytes);
   shared.piece_bytes = read_number("DICTCOMM_PIECE_BYTES", kBytes, 64, 512 << 20).value_or(shared.piece_bytes);
   shared.key_table_slots = read_number("DICTCOMM_KEY_TABLE_SLOTS", kCount, 1).value_or(shared.key_table_slots);
+  shared.direct_speed = read_number("DICTCOMM_DIRECT_SPEED", kCount, 0).value_or(shared.direct_speed);
   return settings;
+}
+
+std::chrono::milliseconds default_timeout() {
+  return read_timeout({}, "timeout", "DICTCOMM_TIMEOUT").value_or(Settings().timeout);
 }
 
 }  // namespace dictcomm::detail

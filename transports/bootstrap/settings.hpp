@@ -19,6 +19,8 @@ struct SharedSettings {
   std::uint64_t ride_bytes = 8 << 10;   // DICTCOMM_RIDE_BYTES, 0 up: a payload this small rides with the header
   std::uint64_t piece_bytes = 1 << 20;  // DICTCOMM_PIECE_BYTES, 64 to 512 MiB: the unit of a large transfer
   std::uint64_t key_table_slots = 1 << 16;  // DICTCOMM_KEY_TABLE_SLOTS, 1 up: a larger key table starts afresh
+  std::uint64_t direct_speed =
+      100;  // DICTCOMM_DIRECT_SPEED, 0 up: the percentage of staging's that a direct path needs
 };
 
 /// A Config with every gap filled from its variable or its default.
@@ -35,5 +37,7 @@ struct Settings {
 
 /// Throws `invalid_argument`, naming the field or the variable, for a value that makes no sense.
 Settings read_settings(const Config& config);
+/// The timeout of an empty Config.
+std::chrono::milliseconds default_timeout();
 
 }  // namespace dictcomm::detail

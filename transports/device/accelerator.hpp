@@ -5,12 +5,11 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include <dictcomm/device.hpp>
 
 #include "transports/device/work.hpp"
-#include "transports/transport.hpp"
-#include "transports/ucx/ucx_options.hpp"
 
 namespace dictcomm::detail {
 
@@ -22,72 +21,77 @@ class Accelerator {
 
   virtual ~Accelerator() = default;
   virtual std::string name() const = 0;
+  /// Unlike its index, this is the same in every process.
+  virtual std::string uuid() const = 0;
+  /// False only if that device is known to be out of this one's reach.
+  virtual bool may_reach(std::string_view uuid) const = 0;
 
-  /// Between these two the device is the thread's current one, as UCX needs it to be. They nest.
-  virtual void enter() = 0;
-  virtual void leave() noexcept = 0;
+  /// Between these two the device is the thread's current one, as UCX needs it to be. They nest. UCX overwrites the
+  /// flags of the program's context, so leave() puts back those that enter() gave.
+  virtual unsigned enter() = 0;
+  virtual void leave(unsigned flags) noexcept = 0;
 
-  /// Null when memory has run out.
-  virtual std::byte* allocate(std::size_t size) = 0;
-  /// Waits for the work that may still use the memory.
-  virtual void free(std::byte* data) noexcept = 0;
+  /// For use after the work in `stream`. Null when memory has run out.
+  virtual std::byte* allocate(std::size_t size, Stream stream) = 0;
+  /// No work on the memory may be pending.
+  virtual void free(std::byte* data, Stream stream) noexcept = 0;
+  // These two kinds are never freed, which would wait for the whole device.
+  /// Memory that other processes can map. Null when it has run out.
+  virtual std::byte* allocate_shareable(std::size_t size) = 0;
   /// Host memory that the device can reach, and copy to and from in the background.
   virtual std::byte* allocate_pinned(std::size_t size) = 0;
-  virtual void free_pinned(std::byte* data) noexcept = 0;
-  /// Makes copies of existing host memory as fast, if it can.
+  /// Makes existing host memory fit for such copies, if it can.
   virtual bool pin(std::span<std::byte> memory) = 0;
-  virtual void unpin(std::byte* data) noexcept = 0;
 
   /// A stream that waits for no other.
   virtual Stream create_stream() = 0;
   virtual void destroy_stream(Stream stream) noexcept = 0;
+  /// Whether work for the stream would go into a CUDA graph, or spoil one.
+  virtual bool is_captured(Stream stream) = 0;
   virtual Event create_event() = 0;
   virtual void destroy_event(Event event) noexcept = 0;
   virtual void record(Event event, Stream stream) = 0;
-  /// Whether the work before the last record() is done. True if there was none.
+  /// Records the work in all streams. False if the driver is too old for that.
+  virtual bool record_all(Event event) = 0;
+  /// Whether the work before the last record is done. True if there was none.
   virtual bool is_done(Event event) = 0;
-  /// Waits for all streams.
-  virtual void synchronise() = 0;
 
-  /// Between any two kinds of memory.
+  /// Between device and pinned memory. With any other, the driver would block.
   virtual void copy(void* to, const void* from, std::size_t size, Stream stream) = 0;
-  // One kernel each, as in work.hpp. The tasks are in device memory, and `parts` is pinned.
+  // One kernel each, as in work.hpp, with one block for each task or sum. `sums` is pinned.
   virtual void launch_moves(const Move* moves, std::size_t count, Stream stream) = 0;
   virtual void launch_reduce(Wide wide, const ReduceTask* tasks, std::size_t count, Stream stream) = 0;
-  virtual void launch_checksum(const Words* data, std::size_t count, std::uint64_t* parts, Stream stream) = 0;
+  virtual void launch_summed_copy(std::span<const Words> from, Words* to, std::span<std::uint64_t> sums,
+                                  Stream stream) = 0;
+
+  // These may wait for the whole device, with no limit, so they are for run_aside() alone.
+  virtual void load_kernels() = 0;
+  virtual void synchronise() = 0;
+  virtual void unpin(std::byte* data) noexcept = 0;
 };
 
 /// Keeps a device current for a scope.
 class DeviceScope {
  public:
-  explicit DeviceScope(Accelerator& device) : device_(device) { device.enter(); }
+  explicit DeviceScope(Accelerator& device) : device_(device), flags_(device.enter()) {}
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope() { device_.leave(); }
+  ~DeviceScope() { device_.leave(flags_); }
 
  private:
   Accelerator& device_;
+  unsigned flags_;
 };
 
-/// The devices of this process. Only open() makes a context on one.
-class Platform {
- public:
-  virtual ~Platform() = default;
-  virtual int device_count() = 0;
-  /// Such as "CUDA 13.0, driver 13.0", or why there is no device.
-  virtual std::string description() = 0;
-  /// The device on which the calling thread already has a context.
-  virtual std::optional<int> current_device() = 0;
-  virtual std::unique_ptr<Accelerator> open(int index) = 0;
-  /// A transport whose send() and receive() take the current device's memory; null if UCX cannot do that.
-  virtual std::unique_ptr<Transport> direct_transport(const UcxOptions& options) = 0;
-};
+// The devices of this process. A build without CUDA has none.
 
-/// CUDA, or a platform with no devices in a build without it.
-Platform& cuda_platform();
-
-/// cuda_platform(), unless a test has put another in its place before the first use of a device.
-Platform& platform();
-void use_platform(Platform& replacement);
+/// Starts the driver.
+int device_count();
+/// Such as "built with CUDA 13.0, on a driver for 13.0", or why there is no device.
+std::string describe_devices();
+/// The device on which the calling thread already has a context. Starts nothing.
+std::optional<int> current_device();
+/// Nothing else makes a context.
+std::unique_ptr<Accelerator> open_device(int index);
 
 }  // namespace dictcomm::detail

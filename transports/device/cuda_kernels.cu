@@ -1,46 +1,35 @@
-#include "transports/device/cuda_kernels.hpp"
+// Compiled to a fat binary, which cuda.cpp embeds and loads by these names.
+#include "transports/device/work.hpp"
 
-namespace dictcomm::detail::cuda {
-namespace {
+namespace dictcomm::detail {
 
-constexpr unsigned kThreads = 256;
+extern "C" __global__ void dictcomm_move(const Move* moves) { run_move(moves[blockIdx.x], threadIdx.x, kThreads); }
 
-__global__ void move_kernel(const Move* moves) { run_move(moves[blockIdx.x], threadIdx.x, kThreads); }
-
-template <class W>
-__global__ void reduce_kernel(const ReduceTask* tasks) {
-  run_reduce<W>(tasks[blockIdx.x], threadIdx.x, kThreads);
-}
-
-__global__ void checksum_kernel(const Words* data, std::uint64_t count, std::uint64_t* parts) {
-  __shared__ std::uint64_t sums[kThreads];
-  sums[threadIdx.x] = run_checksum(data, count, blockIdx.x * kThreads + threadIdx.x, kChecksumParts * kThreads);
-  for (unsigned half = kThreads / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
+#define DICTCOMM_REDUCE_KERNEL(wide, W)                                        \
+  extern "C" __global__ void dictcomm_reduce_##wide(const ReduceTask* tasks) { \
+    run_reduce<W>(tasks[blockIdx.x], threadIdx.x, kThreads);                   \
   }
-  if (threadIdx.x == 0) parts[blockIdx.x] = sums[0];
+
+DICTCOMM_REDUCE_KERNEL(truth, std::uint8_t)
+DICTCOMM_REDUCE_KERNEL(i64, std::int64_t)
+DICTCOMM_REDUCE_KERNEL(i128, Int128)
+DICTCOMM_REDUCE_KERNEL(f32, float)
+DICTCOMM_REDUCE_KERNEL(f64, double)
+DICTCOMM_REDUCE_KERNEL(c64, Complex<float>)
+DICTCOMM_REDUCE_KERNEL(c128, Complex<double>)
+
+/// Each block takes an equal share of the words, and writes one of `sums`.
+extern "C" __global__ void dictcomm_summed_copy(const Words* from, Words* to, std::uint64_t count,
+                                                std::uint64_t* sums) {
+  __shared__ std::uint64_t shares[kThreads];
+  const std::uint64_t first = count * blockIdx.x / gridDim.x;
+  const std::uint64_t last = count * (blockIdx.x + 1) / gridDim.x;
+  shares[threadIdx.x] = run_summed_copy(from, to, first + threadIdx.x, last, kThreads);
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  std::uint64_t sum = 0;
+  for (const std::uint64_t share : shares) sum += share;
+  sums[blockIdx.x] = sum;
 }
 
-template <class... Arguments>
-cudaError_t launch(void (*kernel)(Arguments...), std::size_t blocks, cudaStream_t stream, Arguments... arguments) {
-  void* pointers[] = {&arguments...};
-  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), static_cast<unsigned>(blocks), kThreads, pointers, 0,
-                          stream);
-}
-
-}  // namespace
-
-cudaError_t launch_moves(const Move* moves, std::size_t count, cudaStream_t stream) {
-  return launch(move_kernel, count, stream, moves);
-}
-
-cudaError_t launch_reduce(Wide wide, const ReduceTask* tasks, std::size_t count, cudaStream_t stream) {
-  return launch(with_wide_type(wide, []<class W>(W /*zero*/) { return &reduce_kernel<W>; }), count, stream, tasks);
-}
-
-cudaError_t launch_checksum(const Words* data, std::size_t count, std::uint64_t* parts, cudaStream_t stream) {
-  return launch(checksum_kernel, kChecksumParts, stream, data, std::uint64_t{count}, parts);
-}
-
-}  // namespace dictcomm::detail::cuda
+}  // namespace dictcomm::detail

@@ -2,22 +2,30 @@
 
 #include <fmt/format.h>
 
+#include <bit>
 #include <map>
 #include <mutex>
+
+#include "transports/control/watch.hpp"
+#include "transports/quarantine.hpp"
 
 namespace dictcomm::detail {
 namespace {
 
-constexpr std::size_t kDevicePoolBytes = std::size_t{512} << 20;
-constexpr std::size_t kPinnedPoolBytes = std::size_t{128} << 20;
+constexpr std::size_t kPoolBytes = std::size_t{512} << 20;
+constexpr std::size_t kSmallestPinned = 4096;
+// How long a rank that is out of memory gives the program's kernels to finish with earlier results.
+constexpr std::chrono::seconds kWaitForRoom(1);
 
-Platform* replaced_platform = nullptr;
+/// A block from the cache, or else from `allocate`, that goes back to the cache. Null if there is neither.
+Memory take(BlockCache& cache, std::size_t size, const std::function<std::byte*()>& allocate) {
+  std::byte* data = cache.take(size);
+  if (data == nullptr) data = allocate();
+  if (data == nullptr) return nullptr;
+  return {data, [&cache, size](std::byte* block) { cache.give({block, size}); }};
+}
 
 }  // namespace
-
-Platform& platform() { return replaced_platform != nullptr ? *replaced_platform : cuda_platform(); }
-
-void use_platform(Platform& replacement) { replaced_platform = &replacement; }
 
 Gpu& Gpu::open(int index) {
   static std::mutex mutex;
@@ -25,9 +33,9 @@ Gpu& Gpu::open(int index) {
   const std::lock_guard lock(mutex);
   Gpu*& gpu = (*opened)[index];
   if (gpu != nullptr) return *gpu;
-  if (const int count = platform().device_count(); index >= count) {
+  if (const int count = device_count(); index >= count) {
     throw Error(Errc::invalid_argument, fmt::format("there is no cuda:{} among this process's {} devices ({})", index,
-                                                    count, platform().description()));
+                                                    count, describe_devices()));
   }
   gpu = new Gpu(index);
   return *gpu;
@@ -35,28 +43,101 @@ Gpu& Gpu::open(int index) {
 
 Gpu::Gpu(int index)
     : device_(Device::cuda(index)),
-      api_(platform().open(index)),
-      scratch_(kDevicePoolBytes, [this](BlockCache::Block block) { api_->free(block.data()); }),
-      results_(kDevicePoolBytes, [this](BlockCache::Block block) { api_->free(block.data()); }),
-      pinned_(kPinnedPoolBytes, [this](BlockCache::Block block) { api_->free_pinned(block.data()); }) {}
+      api_(open_device(index)),
+      scratch_(kPoolBytes, [this](BlockCache::Block block) { api_->free(block.data(), memory_stream_.get()); }),
+      deferred_(*api_, kPoolBytes) {}
 
-Memory Gpu::take(BlockCache& cache, std::size_t size) {
-  size = BlockCache::size_class(size);
-  std::byte* data = cache.take(size);
-  const bool is_used = data != nullptr;
-  if (!is_used) data = &cache == &pinned_ ? api_->allocate_pinned(size) : allocate(size);
-  Memory memory(data, [&cache, size](std::byte* block) { cache.give({block, size}); });
-  // The last owner's kernels may still be running, on streams that are unknown here. cudaFree waits for them too.
-  if (is_used && &cache == &results_) api_->synchronise();
-  return memory;
+void Gpu::load_kernels(const Waiter& waiter) {
+  if (has_kernels_.load(std::memory_order_acquire)) return;
+  std::unique_lock lock(loading_mutex_);
+  if (!loading_) loading_ = run_aside([this] { api_->load_kernels(); });
+  const Condition is_loaded = loading_;
+  lock.unlock();
+  try {
+    waiter([&] {
+      try {
+        return is_loaded();
+      } catch (const Error&) {
+        const std::lock_guard again(loading_mutex_);
+        loading_ = nullptr;
+        throw;
+      }
+    });
+  } catch (const Error& error) {
+    if (error.code() != Errc::timeout) throw;
+    throw Error(Errc::timeout,
+                fmt::format("{}: CUDA loads dictcomm's kernels only once the running ones have ended, so use cuda:{} "
+                            "with dictcomm once before starting one that waits for it",
+                            error.what(), device_.index()),
+                error.ranks());
+  }
+  has_kernels_.store(true, std::memory_order_release);
 }
 
-std::byte* Gpu::allocate(std::size_t size) {
-  if (std::byte* data = api_->allocate(size)) return data;
+Memory Gpu::try_scratch(std::size_t size, const Waiter& waiter) {
+  size = BlockCache::size_class(size);
+  return take(scratch_, size, [&] {
+    std::byte* const data = api_->allocate(size, memory_stream_.get());
+    if (data != nullptr) waiter(end_of(*api_, memory_stream_.get()));
+    return data;
+  });
+}
+
+Memory Gpu::scratch(std::size_t size, const Waiter& waiter) {
+  if (Memory memory = try_scratch(size, waiter)) return memory;
+  make_room(waiter);
+  if (Memory memory = try_scratch(size, waiter)) return memory;
   scratch_.clear();
-  results_.clear();
-  if (std::byte* data = api_->allocate(size)) return data;
+  if (Memory memory = try_scratch(size, waiter)) return memory;
   throw Error(Errc::limit_exceeded, fmt::format("cuda:{} has no room for {} more bytes", device_.index(), size));
+}
+
+void Gpu::make_room(const Waiter& waiter) {
+  wait_briefly([this] { return deferred_.collect(); }, kWaitForRoom, waiter);
+}
+
+Memory Gpu::pinned(std::size_t size) {
+  size = std::bit_ceil(std::max(size, kSmallestPinned));  // few sizes, as these blocks stay for good
+  return take(pinned_, size, [&] { return api_->allocate_pinned(size); });
+}
+
+Memory Gpu::arena(std::size_t size) {
+  return take(arenas_, size, [&] { return api_->allocate_shareable(size); });
+}
+
+Memory Gpu::result(std::size_t size, const Waiter& waiter, const DeviceAllocator& allocator, Stream stream) {
+  deferred_.collect();
+  Memory memory;
+  try {
+    memory = ask(allocator, size, stream);
+  } catch (const Error& error) {
+    if (error.code() != Errc::limit_exceeded) throw;
+    make_room(waiter);
+    scratch_.clear();
+    memory = ask(allocator, size, stream);
+  }
+  return hand_over(memory ? std::move(memory) : scratch(size, waiter), size);
+}
+
+Memory Gpu::ask(const DeviceAllocator& allocator, std::size_t size, Stream stream) const {
+  std::shared_ptr<void> memory;
+  try {
+    if (allocator && size != 0) memory = allocator(size, device_, stream);
+  } catch (const std::exception& error) {
+    throw Error(Errc::limit_exceeded, fmt::format("the allocator has no room for {} more bytes on cuda:{}: {}", size,
+                                                  device_.index(), error.what()));
+  }
+  if (reinterpret_cast<std::uintptr_t>(memory.get()) % sizeof(Words) != 0)
+    throw Error(Errc::invalid_argument, fmt::format("the allocator must align its memory to {} bytes", sizeof(Words)));
+  return std::static_pointer_cast<std::byte>(memory);
+}
+
+Memory Gpu::hand_over(Memory memory, std::size_t size) {
+  std::byte* const data = memory.get();
+  return {data, [this, size, memory = std::move(memory), forks = fork_count()](std::byte* /*data*/) mutable {
+            forks == fork_count() ? deferred_.add(std::move(memory), BlockCache::size_class(size))
+                                  : keep_forever(std::move(memory));
+          }};
 }
 
 }  // namespace dictcomm::detail

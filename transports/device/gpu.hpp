@@ -1,17 +1,17 @@
 #pragma once
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <mutex>
 
 #include <dictcomm/detail/block_cache.hpp>
 
-#include "transports/device/accelerator.hpp"
+#include "transports/device/deferred_frees.hpp"
 
 namespace dictcomm::detail {
 
-using Memory = std::shared_ptr<std::byte>;
-
-/// One device and its capped pools of memory. It lasts as long as the process, as tensors outlive communicators.
+/// One device and its pools of memory. It lasts as long as the process, as tensors outlive communicators.
+/// Whatever finds no memory throws `limit_exceeded`.
 class Gpu {
  public:
   /// Throws `invalid_argument` if there is no such device.
@@ -19,63 +19,43 @@ class Gpu {
 
   Device device() const { return device_; }
   Accelerator& api() { return *api_; }
+  /// A stream of dictcomm's own, for async calls, which must not queue behind the caller's later work.
+  Stream background_stream() const { return background_stream_.get(); }
+  /// Returns at once after the first time.
+  void load_kernels(const Waiter& waiter);
 
   /// Device memory for a call's own use. Let go of it only once no work on it is pending.
-  Memory scratch(std::size_t size) { return take(scratch_, size); }
-  /// Device memory to hand to the caller, who may let go of it while kernels on any stream still use it.
-  Memory result(std::size_t size) { return take(results_, size); }
+  Memory scratch(std::size_t size, const Waiter& waiter);
+  /// The same, but null if there is no room right now.
+  Memory try_scratch(std::size_t size, const Waiter& waiter);
   /// Pinned host memory, on the terms of scratch().
-  Memory pinned(std::size_t size) { return take(pinned_, size); }
+  Memory pinned(std::size_t size);
+  /// Device memory that peers may map, on the same terms; null if there is no room. Nobody can tell when they have
+  /// all unmapped it, so it is never freed, and serves the next communicator instead.
+  Memory arena(std::size_t size);
 
-  /// For async calls, which must not queue behind the caller's later work.
-  Stream background_stream() {
-    std::call_once(has_background_stream_, [this] { background_stream_ = api_->create_stream(); });
-    return background_stream_;
-  }
+  /// Device memory to hand to the caller, who may let go of it while kernels on any stream still use it. It comes from
+  /// `allocator` if that is set and gives any, and is for use after the work in `stream`.
+  Memory result(std::size_t size, const Waiter& waiter, const DeviceAllocator& allocator = {}, Stream stream = {});
+  /// Turns scratch memory into that.
+  Memory hand_over(Memory memory, std::size_t size);
 
  private:
   explicit Gpu(int index);
-  Memory take(BlockCache& cache, std::size_t size);
-  std::byte* allocate(std::size_t size);
+  void make_room(const Waiter& waiter);
+  Memory ask(const DeviceAllocator& allocator, std::size_t size, Stream stream) const;
 
   Device device_;
   std::unique_ptr<Accelerator> api_;
+  DeviceStream background_stream_{*api_};
+  DeviceStream memory_stream_{*api_};  // holds only allocations, so they wait for nothing
   BlockCache scratch_;
-  BlockCache results_;
-  BlockCache pinned_;
-  std::once_flag has_background_stream_;
-  Stream background_stream_;
-};
-
-/// Owns an event.
-class DeviceEvent {
- public:
-  explicit DeviceEvent(Accelerator& api) : api_(api), event_(api.create_event()) {}
-  DeviceEvent(const DeviceEvent&) = delete;
-  DeviceEvent& operator=(const DeviceEvent&) = delete;
-  ~DeviceEvent() { api_.destroy_event(event_); }
-
-  void record(Stream stream) { api_.record(event_, stream); }
-  bool is_done() const { return api_.is_done(event_); }
-
- private:
-  Accelerator& api_;
-  Accelerator::Event event_;
-};
-
-/// Owns a stream.
-class DeviceStream {
- public:
-  explicit DeviceStream(Accelerator& api) : api_(api), stream_(api.create_stream()) {}
-  DeviceStream(const DeviceStream&) = delete;
-  DeviceStream& operator=(const DeviceStream&) = delete;
-  ~DeviceStream() { api_.destroy_stream(stream_); }
-
-  Stream get() const { return stream_; }
-
- private:
-  Accelerator& api_;
-  Stream stream_;
+  BlockCache pinned_{SIZE_MAX, {}};
+  BlockCache arenas_{SIZE_MAX, {}};
+  DeferredFrees deferred_;
+  std::mutex loading_mutex_;
+  Condition loading_;  // empty again after a failure
+  std::atomic<bool> has_kernels_ = false;
 };
 
 }  // namespace dictcomm::detail

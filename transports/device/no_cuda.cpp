@@ -2,22 +2,16 @@
 #include "transports/device/accelerator.hpp"
 
 namespace dictcomm::detail {
-namespace {
 
-class NoCuda final : public Platform {
- public:
-  int device_count() override { return 0; }
-  std::string description() override { return "dictcomm was built without CUDA"; }
-  std::optional<int> current_device() override { return std::nullopt; }
-  std::unique_ptr<Accelerator> open(int /*index*/) override { throw Error(Errc::device, description()); }
-  std::unique_ptr<Transport> direct_transport(const UcxOptions& /*options*/) override { return nullptr; }
-};
+int device_count() { return 0; }
 
-}  // namespace
-
-Platform& cuda_platform() {
-  static NoCuda none;
-  return none;
+std::string describe_devices() {
+  return "dictcomm was built without CUDA; put nvcc on PATH, and build it again with -DDICTCOMM_CUDA=ON, which pip "
+         "takes from CMAKE_ARGS";
 }
+
+std::optional<int> current_device() { return std::nullopt; }
+
+std::unique_ptr<Accelerator> open_device(int /*index*/) { throw Error(Errc::device, describe_devices()); }
 
 }  // namespace dictcomm::detail

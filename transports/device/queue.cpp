@@ -1,10 +1,10 @@
 #include "transports/device/queue.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <numeric>
-#include <thread>
 
 #include "transports/quarantine.hpp"
 
@@ -13,27 +13,55 @@ namespace {
 
 constexpr std::uint64_t kUnitsPerMove = 4096;     // one block's work
 constexpr std::uint64_t kElementsPerTask = 8192;  // likewise
-constexpr std::size_t kLargestBounce = 1 << 20;   // larger copies to and from pageable memory are left to the driver
+constexpr std::uint64_t kWordsPerShare = 4096;    // likewise, up to kMostShares blocks
+constexpr std::uint64_t kMostShares = 1024;
+// Pageable memory goes through two pinned buffers of this size in turn, as the driver would block on it.
+constexpr std::size_t kBounceBytes = 4 << 20;
 
 /// The widest unit that divides all the addresses and lengths whose bits are given.
 std::uint32_t unit_for(std::uint64_t bits) { return 1U << std::countr_zero(bits | sizeof(Words)); }
 
 std::uint64_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
-void wait_without_limit(const std::function<bool()>& done) {
-  const auto start = std::chrono::steady_clock::now();
-  while (!done()) {
-    const auto waited = std::chrono::steady_clock::now() - start;
-    waited < std::chrono::milliseconds(1) ? std::this_thread::yield()
-                                          : std::this_thread::sleep_for(std::chrono::microseconds(200));
-  }
+}  // namespace
+
+Memory Reservation::take(std::size_t size) {
+  if (!block_ || size > size_ - used_) return nullptr;
+  return {block_, block_.get() + std::exchange(used_, std::min(size_, round_up(used_ + size, kAlignment)))};
 }
 
-}  // namespace
+void refuse_capture(Gpu& gpu, Stream stream) {
+  if (!gpu.api().is_captured(stream)) return;
+  throw Error(Errc::invalid_argument,
+              "the stream is being captured into a CUDA graph, which cannot hold dictcomm's work; do this outside the "
+              "capture");
+}
+
+Queue::Queue(Gpu& gpu, Stream stream, Waiter waiter, DeviceAllocator allocator)
+    : gpu_(gpu), stream_(stream), waiter_(std::move(waiter)), allocator_(std::move(allocator)) {
+  refuse_capture(gpu, stream);
+  gpu.load_kernels(waiter_);
+}
 
 Queue::~Queue() {
   if (!busy_) return;
+  keep_forever(scratch_.block());
   for (Memory& memory : kept_) keep_forever(std::move(memory));
+}
+
+Memory Queue::scratch(std::size_t size) {
+  const Memory reserved = scratch_.take(size);
+  return reserved ? reserved : gpu_.scratch(size, waiter_);
+}
+
+Memory Queue::result(std::size_t size) {
+  const Memory reserved = results_.take(size);
+  return reserved ? reserved : gpu_.result(size, waiter_, allocator_, stream_);
+}
+
+void Queue::reserve(std::size_t results, std::size_t scratch) {
+  if (results != 0) results_ = {gpu_.result(results, waiter_, allocator_, stream_), results};
+  if (scratch != 0) scratch_ = {gpu_.scratch(scratch, waiter_), scratch};
 }
 
 std::byte* Queue::keep(Memory memory) { return kept_.emplace_back(std::move(memory)).get(); }
@@ -97,17 +125,28 @@ void Queue::add_moves(Move move, std::uint64_t units, std::ptrdiff_t layout) {
   }
 }
 
+/// Where a kernel is to read the tasks that will be in `pinned`. It is slower to leave them there, but a call must not
+/// fail halfway for want of so little.
+std::byte* Queue::place_tasks(std::byte* pinned, std::size_t size) {
+  Memory device = gpu_.try_scratch(size, waiter_);
+  return device ? keep(std::move(device)) : pinned;
+}
+
+void Queue::copy(std::byte* to, const std::byte* from, std::size_t size) {
+  busy_ = true;
+  if (to != from) gpu_.api().copy(to, from, size, stream_);
+}
+
 void Queue::flush() {
   if (moves_.empty()) return;
   const auto moves = std::as_bytes(std::span(moves_));
   const auto layouts = std::as_bytes(std::span(layouts_));
   std::byte* const host = keep(gpu_.pinned(moves.size() + layouts.size()));
-  std::byte* const device = keep(gpu_.scratch(moves.size() + layouts.size()));
+  std::byte* const device = place_tasks(host, moves.size() + layouts.size());
   for (const auto& [move, layout] : layout_of_)
     moves_[move].layout = reinterpret_cast<const Layout*>(device + moves.size()) + layout;
   std::copy(layouts.begin(), layouts.end(), std::copy(moves.begin(), moves.end(), host));
-  busy_ = true;
-  gpu_.api().copy(device, host, moves.size() + layouts.size(), stream_);
+  copy(device, host, moves.size() + layouts.size());
   gpu_.api().launch_moves(reinterpret_cast<const Move*>(device), moves_.size(), stream_);
   moves_.clear();
   layouts_.clear();
@@ -115,34 +154,37 @@ void Queue::flush() {
 }
 
 void Queue::upload(const std::byte* from, std::byte* to, std::size_t size) {
-  if (size > kLargestBounce) return copy_pageable(from, to, size);
   flush();
-  if (size == 0) return;
-  std::byte* bounce = keep(gpu_.pinned(size));
-  std::memcpy(bounce, from, size);
-  busy_ = true;
-  gpu_.api().copy(to, bounce, size, stream_);
+  std::array<std::byte*, 2> bounces{};
+  std::array<Condition, 2> is_free;
+  for (std::size_t at = 0, turn = 0; at < size; at += kBounceBytes, turn ^= 1) {
+    const std::size_t length = std::min(kBounceBytes, size - at);
+    if (is_free[turn]) waiter_(is_free[turn]);
+    if (bounces[turn] == nullptr) bounces[turn] = keep(gpu_.pinned(length));
+    std::memcpy(bounces[turn], from + at, length);
+    copy(to + at, bounces[turn], length);
+    if (size - at > 2 * kBounceBytes) is_free[turn] = end_of(gpu_.api(), stream_);
+  }
 }
 
 void Queue::download(const std::byte* from, std::byte* to, std::size_t size) {
-  if (size > kLargestBounce) {
-    copy_pageable(from, to, size);
-  } else if (size != 0) {
-    flush();
-    const std::byte* bounce = keep(gpu_.pinned(size));
-    busy_ = true;
-    gpu_.api().copy(kept_.back().get(), from, size, stream_);
-    drain();
-    std::memcpy(to, bounce, size);
+  flush();
+  std::array<std::byte*, 2> bounces{};
+  const auto length = [size](std::size_t at) { return std::min(kBounceBytes, size - at); };
+  const auto bounce = [&](std::size_t at) -> std::byte*& { return bounces[at / kBounceBytes % 2]; };
+  const auto start = [&](std::size_t at) {
+    if (at >= size) return Condition();
+    if (bounce(at) == nullptr) bounce(at) = keep(gpu_.pinned(length(at)));
+    copy(bounce(at), from + at, length(at));
+    return end_of(gpu_.api(), stream_);
+  };
+  Condition next = start(0);
+  for (std::size_t at = 0; at < size; at += kBounceBytes) {
+    waiter_(std::exchange(next, start(at + kBounceBytes)));
+    busy_ = static_cast<bool>(next);
+    std::memcpy(to + at, bounce(at), length(at));
   }
   finish();
-}
-
-void Queue::copy_pageable(const std::byte* from, std::byte* to, std::size_t size) {
-  drain();  // the driver would block until the stream is idle, with no deadline
-  busy_ = true;
-  gpu_.api().copy(to, from, size, stream_);
-  drain();
 }
 
 Memory Queue::reduce(std::span<Reduction> reductions) {
@@ -159,8 +201,10 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
   std::fill_n(next_flag, operand_count + reductions.size(), 0);
 
   const std::size_t size = task_count * sizeof(ReduceTask) + operand_count * sizeof(Operand);
-  auto* const tasks = reinterpret_cast<ReduceTask*>(keep(gpu_.pinned(size)));
-  auto* const device_tasks = reinterpret_cast<ReduceTask*>(keep(gpu_.scratch(size)));
+  std::byte* const host = keep(gpu_.pinned(size));
+  std::byte* const device = place_tasks(host, size);
+  auto* const tasks = reinterpret_cast<ReduceTask*>(host);
+  auto* const device_tasks = reinterpret_cast<ReduceTask*>(device);
   auto* const operands = reinterpret_cast<Operand*>(tasks + task_count);
   ReduceTask* next_task = tasks;
   Operand* next_operand = operands;
@@ -177,8 +221,7 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
   }
   const auto by_wide = [](const ReduceTask& a, const ReduceTask& b) { return a.recipe.wide < b.recipe.wide; };
   if (!std::is_sorted(tasks, next_task, by_wide)) std::sort(tasks, next_task, by_wide);
-  busy_ = true;
-  gpu_.api().copy(device_tasks, tasks, size, stream_);
+  copy(device, host, size);
   for (ReduceTask *first = tasks, *last = nullptr; first != next_task; first = last) {
     last = std::upper_bound(first, next_task, *first, by_wide);
     gpu_.api().launch_reduce(first->recipe.wide, device_tasks + (first - tasks), last - first, stream_);
@@ -186,33 +229,35 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
   return flags;
 }
 
-Memory Queue::checksum(std::span<const std::byte> data) {
+Queue::Checksum Queue::summed_copy(std::span<const std::byte> from, std::byte* to) {
   flush();
-  Memory parts = gpu_.pinned(kChecksumParts * sizeof(std::uint64_t));
+  const std::span words(reinterpret_cast<const Words*>(from.data()), from.size() / sizeof(Words));
+  const std::size_t count = std::clamp<std::uint64_t>(words.size() / kWordsPerShare, 1, kMostShares);
+  const Memory memory = gpu_.pinned(count * sizeof(std::uint64_t));
+  const std::span shares(reinterpret_cast<std::uint64_t*>(keep(memory)), count);
   busy_ = true;
-  gpu_.api().launch_checksum(reinterpret_cast<const Words*>(data.data()), data.size() / sizeof(Words),
-                             reinterpret_cast<std::uint64_t*>(keep(parts)), stream_);
-  return parts;
+  gpu_.api().launch_summed_copy(words, reinterpret_cast<Words*>(to), shares, stream_);
+  return {memory, shares};
 }
 
-std::uint64_t Queue::checksum_of(const Memory& parts) {
-  const auto* first = reinterpret_cast<const std::uint64_t*>(parts.get());
-  return std::accumulate(first, first + kChecksumParts, std::uint64_t{0});
-}
+std::uint64_t Queue::Checksum::value() const { return std::accumulate(shares.begin(), shares.end(), std::uint64_t{0}); }
 
 void Queue::drain() {
   flush();
   // Even with nothing of ours in it: the caller's earlier work on the stream must be done too.
-  DeviceEvent event(gpu_.api());
-  event.record(stream_);
-  const std::function<bool()> done = [&event] { return event.is_done(); };
-  waiter_ ? waiter_(done) : wait_without_limit(done);
+  waiter_(end_of(gpu_.api(), stream_));
   busy_ = false;
 }
 
 void Queue::finish() {
   if (busy_ || !moves_.empty()) drain();
   kept_.clear();
+}
+
+Queue after_all_streams(Device device) {
+  Gpu& gpu = Gpu::open(device.index());
+  wait_outside_call(end_of_all_streams(gpu.api()));
+  return {gpu, Stream()};
 }
 
 }  // namespace dictcomm::detail

@@ -1,12 +1,14 @@
 #pragma once
-// What the three kernels do, as plain functions of one task and one thread among `threads`. A device only has to call
-// them, so nearly all of its code also runs, and is tested, where there is no GPU.
+// What the three kernels do, as plain functions of one task and one thread among `threads`.
 #include <cstddef>
 #include <cstdint>
 
 #include <dictcomm/detail/arithmetic.hpp>
 
 namespace dictcomm::detail {
+
+/// In each block of every kernel.
+inline constexpr unsigned kThreads = 256;
 
 /// The strided side of a Move.
 struct Layout {
@@ -141,13 +143,11 @@ DICTCOMM_ELEMENTWISE void run_reduce(const ReduceTask task, unsigned thread, uns
   });
 }
 
-/// A checksum is the wrapping sum of this many parts.
-inline constexpr unsigned kChecksumParts = 512;
-
-/// One thread's share of the sum. Each word is mixed with its position, by a bijection, so any change to one word
-/// shows, and zeros, repeats and reorderings are as unlikely to pass as noise is.
-DICTCOMM_ELEMENTWISE std::uint64_t run_checksum(const Words* data, std::uint64_t count, unsigned thread,
-                                                unsigned threads) {
+/// Copies every `step`th of the words from `first` up to `last`, and gives their share of a checksum, which is a
+/// wrapping sum. Each word is mixed with its position, by a bijection, so any change to one word shows, and zeros,
+/// repeats and reorderings are as unlikely to pass as noise is.
+DICTCOMM_ELEMENTWISE std::uint64_t run_summed_copy(const Words* from, Words* to, std::uint64_t first,
+                                                   std::uint64_t last, unsigned step) {
   const auto mix = [](std::uint64_t word, std::uint64_t position) {
     word += (position + 1) * 0x9e3779b97f4a7c15U;
     word = (word ^ word >> 32) * 0xd6e8feb86659fd93U;
@@ -155,8 +155,9 @@ DICTCOMM_ELEMENTWISE std::uint64_t run_checksum(const Words* data, std::uint64_t
     return word ^ word >> 32;
   };
   std::uint64_t sum = 0;
-  for (std::uint64_t i = thread; i < count; i += threads) {
-    const Words words = data[i];
+  for (std::uint64_t i = first; i < last; i += step) {
+    const Words words = from[i];
+    to[i] = words;
     sum += mix(words.low, 2 * i) + mix(words.high, 2 * i + 1);
   }
   return sum;

@@ -21,8 +21,8 @@ constexpr ucp_tag_t kBodyBit = ucp_tag_t{1} << 34;
 
 class UcxTransport final : public Transport {
  public:
-  UcxTransport(std::unique_ptr<Worker> worker, ucs_memory_type_t memory)
-      : memory_(memory), worker_(std::move(worker)) {}
+  explicit UcxTransport(std::unique_ptr<Worker> worker, ucp_mem_h cuda_memory = nullptr)
+      : cuda_memory_(cuda_memory), worker_(std::move(worker)) {}
 
   Bytes address() const override { return worker_->address(); }
 
@@ -74,6 +74,8 @@ class UcxTransport final : public Transport {
     worker_->settle();
     return Progress::done;
   }
+
+  bool serve() override { return ucp_worker_progress(worker_->handle()) != 0; }
 
   void sleep(std::chrono::milliseconds limit) override { worker_->sleep(limit); }
 
@@ -189,7 +191,11 @@ class UcxTransport final : public Transport {
     ucp_request_param_t params;
     params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     params.user_data = &operation;
-    params.memory_type = memory_;  // UCX would look it up, and take a miss for host memory
+    params.memory_type = cuda_memory_ != nullptr ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+#if UCP_API_VERSION >= UCP_VERSION(1, 14)
+    params.memh = cuda_memory_;  // which spares UCX looking the address up, and registering it
+    if (cuda_memory_ != nullptr) params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+#endif
     return params;
   }
 
@@ -213,7 +219,7 @@ class UcxTransport final : public Transport {
     return peers;
   }
 
-  ucs_memory_type_t memory_;
+  ucp_mem_h cuda_memory_;
   ucp_tag_t rank_ = 0;
   Scratch scratch_;
   std::vector<std::shared_ptr<const void>> owners_;
@@ -228,9 +234,16 @@ class UcxTransport final : public Transport {
 std::unique_ptr<Transport> make_ucx_transport(const UcxOptions& options, bool* lacks_shared_memory) {
   auto worker = std::make_unique<Worker>(options);
   if (lacks_shared_memory != nullptr) *lacks_shared_memory = worker->lacks_shared_memory();
-  if (options.cuda_memory && !worker->carries_cuda_memory()) return nullptr;
-  return std::make_unique<UcxTransport>(std::move(worker),
-                                        options.cuda_memory ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST);
+  return std::make_unique<UcxTransport>(std::move(worker));
+}
+
+std::unique_ptr<Transport> make_cuda_transport(UcxOptions options, const std::function<std::span<std::byte>()>& block) {
+  options.cuda_memory = true;
+  auto worker = std::make_unique<Worker>(options);
+  const std::span<std::byte> memory = worker->carries_cuda_memory() ? block() : std::span<std::byte>();
+  if (memory.empty()) return nullptr;
+  ucp_mem_h registered = worker->register_cuda_memory(memory);
+  return std::make_unique<UcxTransport>(std::move(worker), registered);
 }
 
 }  // namespace dictcomm::detail

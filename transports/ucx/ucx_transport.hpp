@@ -1,4 +1,5 @@
 #pragma once
+#include <functional>
 #include <memory>
 
 #include "transports/transport.hpp"
@@ -7,8 +8,12 @@
 namespace dictcomm::detail {
 
 /// Tagged messages over UCP, which picks shared memory or the network for each peer.
-/// Null if CUDA memory is asked for and this UCX cannot carry it. Throws `bootstrap`.
+/// Throws `bootstrap`.
 /// Sets `lacks_shared_memory` to whether the host had too little of that, so that it may go unused.
 std::unique_ptr<Transport> make_ucx_transport(const UcxOptions& options, bool* lacks_shared_memory = nullptr);
+
+/// The same for messages that lie in one block of the current CUDA device's memory, which must outlive it. `block` is
+/// called only if this UCX carries such memory. Null if it does not, or if the block is empty. Throws `bootstrap`.
+std::unique_ptr<Transport> make_cuda_transport(UcxOptions options, const std::function<std::span<std::byte>()>& block);
 
 }  // namespace dictcomm::detail

@@ -10,10 +10,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 
 #include <dictcomm/error.hpp>
 
 #include "transports/control/process.hpp"
+#include "transports/ucx/cuda_module.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -87,8 +89,13 @@ void configure(ucp_config_t* config, const UcxOptions& options, std::string unwa
     set_default(config, "NET_DEVICES", options.net_devices.c_str());
     if (!is_chosen("TLS")) set_default(config, "WARN_INVALID_CONFIG", "n");  // the list has ports that are down
   }
-  // Messages between hosts' memories must never make a context on a GPU.
-  if (!options.cuda_memory) unwanted += ",cuda";
+  if (options.cuda_memory) {
+    set_default(config, "RNDV_THRESH", "0");  // eager messages go through the host, in copies that block
+    // UCX would try device memory for its fragments by allocating and freeing some, which waits for the whole device.
+    if (knows_prefixes()) set_default(config, "RNDV_FRAG_MEM_TYPES", "host");
+  } else {
+    unwanted += ",cuda";  // messages between hosts' memories must never make a context on a GPU
+  }
   if (!unwanted.empty()) set_default(config, "TLS", ('^' + unwanted.substr(1)).c_str());
 }
 
@@ -98,6 +105,8 @@ Worker::Worker(const UcxOptions& options) {
   const SignalsBlocked blocked;  // for UCX's own thread
   const std::set<int> before = open_descriptors();
   HeldLog log;
+  std::optional<CudaContextsHidden> hidden;
+  options.cuda_memory ? load_cuda_module() : static_cast<void>(hidden.emplace());
   // One kind of shared memory that has run out stops the whole worker, so try without each, and then without both.
   const bool is_cramped = dev_shm_is_small();
   ucs_status_t status = UCS_ERR_NO_RESOURCE;
@@ -119,7 +128,10 @@ Worker::Worker(const UcxOptions& options) {
 ucs_status_t Worker::start(const UcxOptions& options, const std::string& unwanted) {
   context_.reset();
   ucp_config_t* config = nullptr;
-  if (const ucs_status_t status = ucp_config_read(nullptr, nullptr, &config); status != UCS_OK) return status;
+  ucs_status_t read = UCS_OK;
+  const auto read_config = [&] { read = ucp_config_read(nullptr, nullptr, &config); };
+  options.cuda_memory ? read_config() : load_modules_for_host(read_config);
+  if (read != UCS_OK) return read;
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config_owner(config, ucp_config_release);
   configure(config, options, unwanted);
 
@@ -156,6 +168,22 @@ bool Worker::carries_cuda_memory() const {
   attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
   return ucp_context_query(context_.get(), &attributes) == UCS_OK &&
          (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
+}
+
+ucp_mem_h Worker::register_cuda_memory(std::span<std::byte> memory) {
+  // No type is given, so that UCX's own idea of it shows. Its copies go by that, whatever it is told.
+  ucp_mem_map_params_t params{};
+  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+  params.address = memory.data();
+  params.length = memory.size();
+  ucp_mem_h registered = nullptr;
+  ucp_mem_attr_t attributes{};
+  attributes.field_mask = UCP_MEM_ATTR_FIELD_MEM_TYPE;
+  check(ucp_mem_map(context_.get(), &params, &registered), "register GPU memory");
+  mapped_.push_back(registered);
+  check(ucp_mem_query(registered, &attributes), "describe GPU memory");
+  if (attributes.mem_type == UCS_MEMORY_TYPE_CUDA) return registered;
+  throw Error(Errc::bootstrap, "UCX takes GPU memory for the host's: " + why_cuda_memory_is_unknown());
 }
 
 Bytes Worker::address() const {

@@ -29,6 +29,8 @@ class Worker {
   ucp_worker_h handle() const { return worker_.get(); }
   Bytes address() const;
   bool carries_cuda_memory() const;
+  /// For as long as this lives. Throws `bootstrap`.
+  ucp_mem_h register_cuda_memory(std::span<std::byte> memory);
   /// Whether shared memory has run so low that peers on this host may have none in common with this worker.
   bool lacks_shared_memory() const { return lacks_shared_memory_; }
   void set_peers(std::vector<Bytes> addresses);

@@ -11,6 +11,7 @@ file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/third_party)
 file(CREATE_LINK ${DICTCOMM_DLPACK_INCLUDE_DIR}/dlpack ${CMAKE_CURRENT_BINARY_DIR}/third_party/dlpack SYMBOLIC)
 
 nanobind_add_module(dictcomm_python NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/allocator.cpp
   native/arrays.cpp
   native/calls.cpp
   native/local.cpp

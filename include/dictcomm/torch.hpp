@@ -2,6 +2,7 @@
 // Whatever does not fit throws `invalid_argument`, on the calling rank alone.
 #pragma once
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -195,10 +196,27 @@ inline Stream torch_stream(Device device) {
   return detail::native_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(detail::torch_device(device)));
 }
 
-/// `options`, with torch's current stream for the device of `dict`'s tensors unless they name a stream already.
+/// A DeviceAllocator that draws on torch's cache. That is ordered by torch's current stream, so for any other, as in an
+/// async call, this gives null.
+inline std::shared_ptr<void> torch_allocator(std::size_t bytes, Device device, Stream stream) {
+  try {
+    if (torch_stream(device).handle != stream.handle) return nullptr;
+  } catch (const Error&) {
+    return nullptr;  // torch has no CUDA, or does not tell its stream
+  }
+  const at::Tensor block =
+      at::empty({static_cast<std::int64_t>(bytes)}, at::TensorOptions(detail::torch_device(device)).dtype(at::kByte));
+  return {std::make_shared<at::Storage>(block.storage()), block.mutable_data_ptr()};
+}
+
+/// `options`, with torch's current stream for the device of `dict`'s tensors and torch's allocator, unless they name
+/// their own.
 template <class Options>
 Options on_torch_stream(const Dict& dict, Options options) {
   if (options.stream.handle == nullptr) options.stream = torch_stream(detail::first_device(dict));
+  if constexpr (requires { options.allocator; }) {
+    if (!options.allocator) options.allocator = torch_allocator;
+  }
   return options;
 }
 

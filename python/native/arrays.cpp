@@ -161,9 +161,14 @@ nb::object unpack_torch(const Torch& torch, const Tensor& tensor) {
 
 }  // namespace
 
+nb::object torch_cuda() {
+  const Torch* torch = find_torch();
+  return torch != nullptr ? torch->module.attr("cuda") : nb::none();
+}
+
 Stream Loan::stream() const {
   if (device < 0) return {};
-  const nb::object handle = find_torch()->module.attr("cuda").attr("current_stream")(device).attr("cuda_stream");
+  const nb::object handle = torch_cuda().attr("current_stream")(device).attr("cuda_stream");
   return static_cast<CUstream_st*>(PyLong_AsVoidPtr(handle.ptr()));
 }
 

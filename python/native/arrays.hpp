@@ -27,6 +27,8 @@ enum class Access {
 };
 
 void import_numpy();
+/// The module torch.cuda, or None until the program has imported torch.
+nb::object torch_cuda();
 
 /// None unless `object` is an array, a NumPy scalar or a tensor, with a dtype and layout that a Tensor can have.
 std::optional<Value> pack_array(nb::handle object, Access access, Loan& loan);

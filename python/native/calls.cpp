@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "python/native/allocator.hpp"
+
 namespace dictcomm::python {
 namespace {
 
@@ -15,7 +17,10 @@ struct Input : Packed {
           !PyDict_Check(value.ptr()) && !PyList_Check(value.ptr()) && !is_borrowed(value))
         throw Unfit{"cannot be changed in place; pass a dict, a list, an array or a tensor"};
       pack(value, conversion, *this);
-      if constexpr (requires { options.stream; }) options.stream = or_unfit([this] { return loan.stream(); });
+      if constexpr (requires { options.stream; }) {
+        options.stream = or_unfit([this] { return loan.stream(); });
+        options.allocator = torch_allocator(options.stream);
+      }
     } catch (const Unfit& unfit) {
       options.refusal = unfit.text("value");
       dict = {};

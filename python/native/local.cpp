@@ -3,6 +3,7 @@
 #include <dictcomm/codec.hpp>
 #include <dictcomm/concat.hpp>
 
+#include "python/native/allocator.hpp"
 #include "python/native/options.hpp"
 #include "python/native/session.hpp"
 #include "python/native/values.hpp"
@@ -38,6 +39,7 @@ nb::object concat_parts(nb::handle parts, nb::handle unique_by, bool interleave,
     dicts.push_back(std::exchange(packed.dict, {}));
   }
   options.stream = packed.loan.stream();
+  options.allocator = torch_allocator(options.stream);
   Dict result;
   without_gil([&] { result = concat(dicts, options); });
   return or_error("concat: the result", [&] { return unpack(result, conversion); });

@@ -3,6 +3,7 @@
 #include <dictcomm/torch.hpp>
 
 #include <ATen/DLConvertor.h>
+#include <torch/library.h>
 #include <torch/nn/module.h>
 
 #include "refusal.hpp"
@@ -173,6 +174,32 @@ TEST(Torch, TheOtherCallsReachTheCommunicator) {
   EXPECT_EQ(world->all_gather_async(mine).get(), world->all_gather(mine));
   EXPECT_EQ(world->all_reduce(3).as<int>(), 6);
   EXPECT_EQ(world->split(world->rank()).all_reduce(mine).values, mine);
+}
+
+TEST(Torch, ResultsComeFromTorchsAllocatorOnItsCurrentStreamAlone) {
+  const DeviceAllocator allocator = on_torch_stream({}, GatherOptions{}).allocator;
+  if (c10::impl::hasDeviceGuardImpl(at::kCUDA)) GTEST_SKIP() << "is for a LibTorch without CUDA";
+  EXPECT_EQ(allocator(64, Device::cuda(2), {}), nullptr);
+
+  static at::Tensor given;
+  static std::optional<at::Device> asked;
+  const FakeCuda cuda;
+  torch::Library fake(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  fake.impl("empty.memory_format", [](c10::SymIntArrayRef size, std::optional<at::ScalarType> dtype,
+                                      std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+                                      std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> /*format*/) {
+    asked = device;
+    return given = at::empty_symint(size, at::TensorOptions().dtype(dtype));
+  });
+  EXPECT_EQ(allocator(64, Device::cuda(2), {}), nullptr);
+  std::shared_ptr<void> memory = allocator(64, Device::cuda(2), torch_stream(Device::cuda(2)));
+  EXPECT_EQ(asked, at::Device(at::kCUDA, 2));
+  EXPECT_EQ(memory.get(), given.data_ptr());
+  EXPECT_EQ(given.nbytes(), 64U);
+  EXPECT_EQ(given.storage().use_count(), 2U);
+  memory.reset();
+  EXPECT_EQ(given.storage().use_count(), 1U);
+  given.reset();
 }
 
 TEST(Torch, EveryCallTakesTheCurrentStreamOfItsTensorsDevice) {

@@ -1,6 +1,6 @@
 // Data-parallel training of a tiny detector on generated readings. One head says whether there is an object, and
 // another says where. A batch without objects has no position loss and no gradient for the second head, so the ranks'
-// dicts differ from step to step.
+// dicts differ from step to step. With --device, the losses, gradients and predictions travel as CUDA tensors.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -12,6 +12,7 @@
 #include <random>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <dictcomm/dictcomm.hpp>
@@ -22,6 +23,7 @@ namespace {
 
 constexpr int kSteps = 300, kBatch = 4, kTestSamples = 1003;
 constexpr float kLearningRate = 0.1F;
+constexpr dc::Device kHost;
 
 using Vector = std::array<float, 5>;
 
@@ -63,19 +65,19 @@ struct Head {
     loss += sample_loss;
     for (std::size_t i = 0; i < gradient.size(); ++i) gradient[i] += slope * sample.readings[i];
   }
-  dc::Dict means() const {
+  dc::Dict means(dc::Device device) const {
     std::vector<float> mean = gradient;
     for (float& element : mean) element /= static_cast<float>(samples);
-    return {{"loss", loss / samples}, {"gradient", dc::Tensor::from(mean)}};
+    return {{"loss", dc::Tensor::from({loss / samples}).to(device)}, {"gradient", dc::Tensor::from(mean).to(device)}};
   }
 };
 
 void descend(Vector& weights, const dc::Value& head) {
-  const auto gradient = head.at("gradient").as<dc::Tensor>().data<float>();
-  for (std::size_t i = 0; i < weights.size(); ++i) weights[i] -= kLearningRate * gradient[i];
+  const dc::Tensor gradient = head.at("gradient").as<dc::Tensor>().to(kHost);
+  for (std::size_t i = 0; i < weights.size(); ++i) weights[i] -= kLearningRate * gradient.data<float>()[i];
 }
 
-dc::Reduced train_step(dc::Communicator& comm, Model& model, int step) {
+dc::Reduced train_step(dc::Communicator& comm, dc::Device device, Model& model, int step) {
   Head classes, positions;
   for (int i = 0; i < kBatch; ++i) {
     const Sample sample = load_sample(kTestSamples + (step * comm.size() + comm.rank()) * kBatch + i);
@@ -84,8 +86,8 @@ dc::Reduced train_step(dc::Communicator& comm, Model& model, int step) {
     if (sample.has_object) positions.add(sample, miss * miss, 2 * miss);
   }
 
-  dc::Dict heads{{"class", classes.means()}};
-  if (positions.samples > 0) heads["position"] = positions.means();
+  dc::Dict heads{{"class", classes.means(device)}};
+  if (positions.samples > 0) heads["position"] = positions.means(device);
 
   // Weighing each rank by its objects gives the mean over all the objects of this step.
   dc::Reduced mean = comm.all_reduce(heads, {.op = dc::Op::mean,
@@ -96,14 +98,14 @@ dc::Reduced train_step(dc::Communicator& comm, Model& model, int step) {
   return mean;
 }
 
-void train(dc::Communicator& comm, Model& model) {
+void train(dc::Communicator& comm, dc::Device device, Model& model) {
   if (comm.rank() == 0) {
     fmt::print("Training on {} rank{}. Only a batch with an object has a position loss.\n\n", comm.size(),
                comm.size() == 1 ? "" : "s");
     fmt::print("  step   class loss   position loss   ranks with it\n");
   }
   for (int step = 1; step <= kSteps; ++step) {
-    const dc::Reduced mean = train_step(comm, model, step);
+    const dc::Reduced mean = train_step(comm, device, model, step);
     if (comm.rank() != 0 || (step != 1 && step % 50 != 0)) continue;
     const auto loss = [&](const char* head) {
       return mean.values.contains(head) ? fmt::format("{:.4f}", mean.values.at(head).at("loss").as<double>()) : "-";
@@ -113,7 +115,7 @@ void train(dc::Communicator& comm, Model& model) {
   }
 }
 
-void evaluate(dc::Communicator& comm, const Model& model) {
+void evaluate(dc::Communicator& comm, dc::Device device, const Model& model) {
   // The shards grow with the rank, and nothing pads them.
   const auto shard_start = [&](std::int64_t rank) {
     return kTestSamples * rank * (rank + 1) / comm.size() / (comm.size() + 1);
@@ -128,9 +130,10 @@ void evaluate(dc::Communicator& comm, const Model& model) {
     if (sample.has_object) misses.push_back(std::abs(model.position(sample) - sample.position));
   }
 
-  const std::vector<dc::Dict> shards = comm.all_gather(
-      {{"id", dc::Tensor::from(ids)}, {"correct", dc::Tensor::from(correct)}, {"miss", dc::Tensor::from(misses)}},
-      {.label = "evaluate"});
+  const std::vector<dc::Dict> shards = comm.all_gather({{"id", dc::Tensor::from(ids).to(device)},
+                                                        {"correct", dc::Tensor::from(correct).to(device)},
+                                                        {"miss", dc::Tensor::from(misses).to(device)}},
+                                                       {.label = "evaluate"});
   if (comm.rank() != 0) return;
 
   std::string sizes;
@@ -148,13 +151,32 @@ void evaluate(dc::Communicator& comm, const Model& model) {
              std::accumulate(misses.begin(), misses.end(), 0.0) / misses.size(), misses.size());
 }
 
+// The GPU that dictcomm picks for this rank, by its local rank or DICTCOMM_DEVICE.
+dc::Device own_gpu(dc::Communicator& comm) {
+  const dc::Dict placed = comm.broadcast({{"any", dc::Tensor::from({0})}}, 0, {.place = dc::Place::device});
+  return placed.at("any").as<dc::Tensor>().device();
+}
+
+void print_paths(const dc::Communicator& comm, dc::Device device) {
+  fmt::print("\nThe tensors of rank 0 were on cuda:{}.\n", device.index());
+  const std::vector<std::string> paths = comm.stats().device_paths;
+  for (std::size_t peer = 1; peer < paths.size(); ++peer) fmt::print("Its path to rank {} is {}.\n", peer, paths[peer]);
+}
+
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
+  const bool on_gpu = argc == 2 && argv[1] == std::string_view("--device");
+  if (argc > 1 && !on_gpu) {
+    fmt::print(stderr, "usage: dictcomm_demo [--device]\n");
+    return 2;
+  }
   auto comm = dc::Communicator::connect();
+  const dc::Device device = on_gpu ? own_gpu(comm) : kHost;
   Model model;
-  train(comm, model);
-  evaluate(comm, model);
+  train(comm, device, model);
+  evaluate(comm, device, model);
+  if (on_gpu && comm.rank() == 0) print_paths(comm, device);
 } catch (const dc::Error& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 1;

@@ -1,6 +1,10 @@
-# Only for a build by pip, which should need nothing but a compiler: gets the header-only libraries that are missing.
+# Only for a build by pip, which should need nothing but a compiler: finds the nvcc of NVIDIA's wheels, and gets the
+# header-only libraries that are missing.
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(OUTPUT_VARIABLE pip_nvcc OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET COMMAND ${Python_EXECUTABLE} -c
+  "import importlib.metadata as m; print(*(f.locate() for f in m.files('nvidia-cuda-nvcc') if f.name == 'nvcc'))")
+
 find_package(cereal QUIET)
 find_package(fmt 9 QUIET)
 find_package(CLI11 2.1 QUIET)

@@ -28,7 +28,8 @@ add_packaging_test(FetchContentBuildsByGcc fetch g++)
 add_packaging_test(FetchContentBuildsByClang fetch clang++)
 foreach(route folder wheel git)
   add_test(NAME Packaging.Pip.${route} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/pip.sh ${route})
-  set_tests_properties(Packaging.Pip.${route} PROPERTIES LABELS packaging TIMEOUT 1800 RESOURCE_LOCK packaging)
+  set_tests_properties(Packaging.Pip.${route} PROPERTIES LABELS packaging TIMEOUT 1800 RESOURCE_LOCK packaging
+    ENVIRONMENT STAND_IN=${PROJECT_BINARY_DIR}/stand-in)
 endforeach()
 
 # Never built here: it gives the outside project's source an entry in compile_commands.json, for clang-tidy.

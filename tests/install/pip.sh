@@ -21,7 +21,8 @@ case $1 in
   folder) (cd checkout && ../env/bin/pip install --quiet .) ;;
   git) env/bin/pip install --quiet "git+file://$work/origin.git" ;;
   wheel)
-    env/bin/pip wheel --quiet --no-deps --wheel-dir dist ./checkout
+    # As on a machine with no nvcc, and for every GPU.
+    env -u CUDAARCHS CMAKE_ARGS=-DDICTCOMM_NVCC=none env/bin/pip wheel --quiet --no-deps --wheel-dir dist ./checkout
     env/bin/pip install --quiet dist/dictcomm-*.whl
     ;;
   *) fail "unknown route '$1'" ;;
@@ -40,7 +41,13 @@ loaded = [line for line in pathlib.Path("/proc/self/maps").read_text().splitline
 assert loaded and all(sys.prefix in line for line in loaded), loaded
 END
 env/bin/dictcomm run -n 2 env/bin/python job.py
-env/bin/dictcomm run -n 2 env/bin/dictcomm doctor
+env/bin/dictcomm run -n 2 env/bin/dictcomm doctor | tee report
+grep -q 'built with CUDA' report || fail "the package has no CUDA"
+if [[ -d ${STAND_IN:-} ]]; then
+  LD_LIBRARY_PATH=$STAND_IN STAND_IN_SM=$([[ $1 == wheel ]] && echo 120 || echo 75) CUDA_DISABLE_PTX_JIT=1 \
+    DICTCOMM_DEVICE_PATH=direct env/bin/dictcomm run -n 2 env/bin/dictcomm doctor | tee report
+  grep -q cuda_ipc report || fail "the package's UCX does not carry CUDA memory"
+fi
 [[ $(env/bin/dictcomm --version) == "dictcomm $(env/bin/python -c 'import dictcomm; print(dictcomm.__version__)')" ]] ||
   fail "the command and the package differ in version"
 

@@ -27,16 +27,21 @@ copy_needs() {
 if [[ -e $folder && ! -f $folder/$marker && -n $(ls -A "$folder") ]]; then
   die "$folder is neither empty nor an earlier bundle"
 fi
-rm -rf "${folder:?}"/{bin,lib,etc}
-mkdir -p "$folder"/{bin,lib/ucx,etc/ucx}
+rm -rf "${folder:?}"/{bin,lib,etc,python}
+mkdir -p "$folder"/{bin,lib/ucx,etc/ucx,python/dictcomm}
 touch "$folder/$marker"
-install "$(dirname "${BASH_SOURCE[0]}")/run.sh" "$folder/run"
+here=$(dirname "${BASH_SOURCE[0]}")
+install "$here/run.sh" "$folder/run"
 
 for program in dictcomm-doctor dictcomm_device_tests dictcomm_gpu_bench dictcomm; do
   [[ -x $build/bin/$program ]] || die "$build/bin/$program has not been built"
   install -s "$build/bin/$program" "$folder/bin/"
   copy_needs "$build/bin/$program"
 done
+
+cp -L "$build"/python/dictcomm/*.{py,so} "$folder/python/dictcomm/"
+copy_needs "$folder"/python/dictcomm/*.so
+cp "$here"/../../tests/python/{checks,conftest,test_cuda}.py "$folder/python/"
 
 # UCX looks for its modules, and for its settings, relative to libucs.
 ucx=$(dirname "$(needs "$build/bin/dictcomm-doctor" | sed -n 's/^libucs\.so\.0 //p')")
@@ -47,6 +52,6 @@ for module in libuct_cuda.so.0 libucm_cuda.so.0 libuct_cma.so.0; do
 done
 if [[ -f $ucx/../etc/ucx/ucx.conf ]]; then install -m 644 "$ucx/../etc/ucx/ucx.conf" "$folder/etc/ucx/"; fi
 
-bytes=$(du -scb "$folder"/{bin,lib,etc,run} | tail -n 1 | cut -f 1)
+bytes=$(du -scb "$folder"/{bin,lib,etc,python,run} | tail -n 1 | cut -f 1)
 ((bytes < limit_bytes)) || die "$folder holds $bytes bytes, which is over the limit of $limit_bytes"
 echo "gpu-bundle: $folder holds $((bytes / 1000000)) MB; copy it to a machine with a GPU, and start its ./run" >&2

@@ -260,7 +260,7 @@ std::vector<rendezvous::Message> samples() {
 TEST(RendezvousMessages, HaveAFixedLayout) {
   using namespace std::string_view_literals;
   EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t"}),
-            bytes_of("DCRV\1\0\0\0\x19\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t"sv));
+            bytes_of("DCRV\2\0\0\0\x19\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t"sv));
 }
 
 TEST(RendezvousMessages, AreParsedOnlyWhenWholeAndLeaveWhatFollows) {
@@ -295,7 +295,7 @@ TEST(RendezvousMessages, DamageGivesAnErrorOrAMessageThatMeansThoseBytes) {
     }
   }
   EXPECT_GT(refused, 0);
-  const Bytes header = bytes_of(std::string_view("DCRV\1\0\2\0\0\0\0\0\0\1\0\0", 16));
+  const Bytes header = bytes_of(std::string_view("DCRV\2\0\2\0\0\0\0\0\0\1\0\0", 16));
   EXPECT_CONTAINS(error_of(Errc::bootstrap, [&] { rendezvous::parse_message(header, 100); }), "over the limit of 100");
 }
 

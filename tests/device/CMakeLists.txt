@@ -32,6 +32,7 @@ foreach(ranks 1 2 3)
   add_device_test(stand_in.${ranks} stand-in ${ranks} *)
   add_device_test(cuda.${ranks} cuda ${ranks} *)
 endforeach()
+set_property(TEST Device.stand_in.3 APPEND PROPERTY LABELS long)
 # A driver with no memory pools, and no event for a whole context.
 add_device_test(stand_in.old_driver stand-in 2
   DeviceTensor.*:DeviceStreams.*:Neighbour.*:Results.*:*AnotherStream*/Direct STAND_IN_DRIVER=12000)

@@ -1,5 +1,6 @@
 add_library(dictcomm_test_world OBJECT reference.cpp world.cpp)
 target_link_libraries(dictcomm_test_world PUBLIC dictcomm_test_support)
+set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
 # Every rank runs the whole of this program. By hand: dictcomm run -n 3 dictcomm_collective_tests --gtest_filter=...
 add_executable(dictcomm_collective_tests
@@ -57,6 +58,7 @@ add_collective_test(shm 8 log_rounds)
 add_collective_test(shm 12 no_riding)
 add_collective_test(tcp 2 no_riding small_pieces)
 add_collective_test(tcp 3 log_rounds no_riding small_pieces small_table)
+set_tests_properties(Collectives.tcp.12 Collectives.shm.12.no_riding PROPERTIES LABELS long)
 
 add_test(NAME Runtime COMMAND dictcomm_runtime_tests --gtest_filter=-Long.*)
 add_test(NAME Runtime.tcp COMMAND dictcomm_runtime_tests --gtest_filter=Deadline.ALate*:Waiting.*)

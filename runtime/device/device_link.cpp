@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <random>
 
@@ -182,10 +183,9 @@ void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
       senders.push_back(rank);
   }
   if (senders.empty()) return;
-  constexpr int kPart = Probe::kParts - 1;
   const int before = (world.rank + world.size - shift) % world.size;
-  const auto sends = probe.send(std::ranges::binary_search(senders, world.rank) ? after(world.rank) : -1, kPart);
-  const auto receives = probe.receive(std::ranges::binary_search(senders, before) ? before : -1, kPart);
+  const int to = std::ranges::binary_search(senders, world.rank) ? after(world.rank) : -1;
+  const int from = std::ranges::binary_search(senders, before) ? before : -1;
   const auto time = [this](const std::function<void()>& transfer) {
     exchange_.synchronise();
     const Clock::time_point start = Clock::now();
@@ -196,20 +196,29 @@ void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
       longest = std::max(longest, ByteReader(theirs).get<double>());
     return longest;
   };
-  double direct = std::numeric_limits<double>::infinity();
-  double staged = direct;
-  for (int heat = 0; heat < kHeats; ++heat) {
-    direct = std::min(direct, time([&] { transfer_direct(sends, receives, probe.part_bytes(kPart)); }));
-    staged = std::min(staged, time([&] { staging_->transfer(sends, receives); }));
+  const auto direct_wins = [&](int part) {
+    const std::vector<DeviceMessage> sends = probe.send(to, part);
+    const std::vector<DeviceMessage> receives = probe.receive(from, part);
+    double direct = std::numeric_limits<double>::infinity();
+    double staged = direct;
+    for (int heat = 0; heat < kHeats; ++heat) {
+      direct = std::min(direct, time([&] { transfer_direct(sends, receives, probe.part_bytes(part)); }));
+      staged = std::min(staged, time([&] { staging_->transfer(sends, receives); }));
+    }
+    return 100 * staged >= static_cast<double>(exchange_.settings().direct_speed) * direct;
+  };
+  constexpr int kLarge = Probe::kParts - 1;
+  if (!direct_wins(kLarge)) {
+    for (const int rank : senders) demote(rank, after(rank), Verdict::slower);
+  } else if (!direct_wins(kLarge - 1)) {
+    const auto between = std::sqrt(probe.part_bytes(kLarge - 1) * probe.part_bytes(kLarge));
+    largest_staged_ = std::max(largest_staged_, static_cast<std::size_t>(between));
   }
-  if (100 * staged >= static_cast<double>(exchange_.settings().direct_speed) * direct) return;
-  for (const int rank : senders) demote(rank, after(rank), Verdict::slower);
 }
 
 void DeviceLink::transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
   const int me = exchange_.rank();
-  // For a small payload, the checksums and their two exchanges would cost more than staging does.
-  if (!any_direct_ || largest <= exchange_.settings().ride_bytes) return staging_->transfer(sends, receives);
+  if (!any_direct_ || largest <= largest_staged_) return staging_->transfer(sends, receives);
   const auto goes_direct = [&](int peer) { return verdict(me, peer) == Verdict::direct; };
   const auto comes_direct = [&](int peer) { return verdict(peer, me) == Verdict::direct; };
   if (!transfer_direct(select(sends, goes_direct), select(receives, comes_direct), largest)) report_faults();

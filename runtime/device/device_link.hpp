@@ -48,6 +48,8 @@ class DeviceLink {
   std::vector<bool> has_device_;
   std::vector<Verdict> verdicts_;
   bool any_direct_ = false;
+  // Up to here, the checksums and their exchanges would cost more than staging does.
+  std::size_t largest_staged_ = exchange_.settings().ride_bytes;
   bool has_warned_ = false;
   std::chrono::nanoseconds probe_time_{};
   std::optional<Staging> staging_;

@@ -73,7 +73,6 @@ Verdict DirectLink::start() {
     return Verdict::cannot_start;
   }
   if (!transport) return Verdict::no_cuda_in_ucx;
-  disposal_.add(arena_);
   transport_ = disposal_.add(std::shared_ptr<Transport>(transport.release(), [in_flight = in_flight_](Transport* done) {
     const std::lock_guard alone(mappings_mutex());
     if (*in_flight) done->abandon();
@@ -84,7 +83,7 @@ Verdict DirectLink::start() {
 
 DirectLink::~DirectLink() {
   exchange_.serve_too(nullptr);
-  if (*in_flight_) keep_forever(arena_);  // a peer may yet write to it
+  if (*in_flight_) keep_forever(arena_);  // a peer may yet write to it; otherwise even an open worker has done with it
 }
 
 DirectLink::Outcome DirectLink::transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest,

@@ -210,7 +210,7 @@ std::optional<Queue> Reducer::prepare_device(Call& call, std::span<const ByteVie
     try {
       reserve();
     } catch (const Error& error) {
-      if (error.code() != Errc::limit_exceeded || !queue) throw;
+      if (!error.recoverable() || !queue) throw;
       queue->reserve_results(devices_.take_spare());
     }
     return queue;

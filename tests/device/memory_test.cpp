@@ -20,16 +20,17 @@ TEST(Arena, GrowingGathersMapNothingMore) {
   EXPECT_LE(counts().mapped_bytes - mapped_before, last_rank() * (std::int64_t{1} << 20));
 }
 
-TEST(Arena, ItServesTheNextCommunicator) {
+TEST(Arena, ItServesTheNextCommunicatorEvenWhileTheDeviceIsBusy) {
   NEEDS_STAND_IN();
   NEEDS_DIRECT_PATH();
   const auto connect_and_gather = [] {
     Group group;
     expect_gather_right(group.comm, 4000);
   };
-  for (int turn = 0; turn < 2; ++turn) connect_and_gather();
+  connect_and_gather();
+  const HeldStream held(own_device());
   const std::int64_t before = counts().device_bytes;
-  for (int turn = 0; turn < 3; ++turn) connect_and_gather();
+  for (int turn = 0; turn < 2; ++turn) connect_and_gather();
   EXPECT_LT(counts().device_bytes - before, 64 << 20);
 }
 
@@ -77,6 +78,7 @@ TEST_P(OnEveryRoute, ResultsComeFromTheCallersAllocatorAndGoBackToIt) {
   const detail::DeviceStream own(api());
   const Stream stream = own.get();
   EagerAllocator allocator;
+  const Tensor last_input = on_device(ramp(3, 0));
   for (const int count : {1, 6, 20'000}) {
     const Dict host{{"x", ramp(count, rank())}}, dict = on_device(host);
     const auto check = [&](const Dict& result, const Tensor& expected) {
@@ -91,8 +93,10 @@ TEST_P(OnEveryRoute, ResultsComeFromTheCallersAllocatorAndGoBackToIt) {
           ramp(count, 0));
     check(concat({dict}, {.stream = stream, .allocator = allocator.get()}), ramp(count, rank()));
   }
-  const auto is_all_back = [&] { return Tensor::empty(DType::u8, {1}, own_device()), allocator.in_use() == 0; };
-  EXPECT_TRUE(detail::wait_briefly(is_all_back, std::chrono::seconds(10)));
+  EXPECT_GT(allocator.in_use(), 0);
+  Dict kept{{"x", last_input}};
+  for (int call = 0; call < 20; ++call) comm().all_reduce_in_place(kept, {.op = Op::max});  // which allocates nothing
+  EXPECT_EQ(allocator.in_use(), 0);
 }
 
 TEST(Results, AnAllocatorThatThrowsOnOneRankFailsTheCallOnAll) {

@@ -1,4 +1,6 @@
 // What the rest of the program may do with the device, and finds unchanged afterwards.
+#include <thread>
+
 #include "tests/device/device_world.hpp"
 
 namespace dictcomm::test {
@@ -76,6 +78,50 @@ TEST(Neighbour, AStreamThatNeverEndsTimesEveryWaitOut) {
   EXPECT_ERROR(tensor.to_vector<float>(), Errc::timeout, "DICTCOMM_TIMEOUT");
   EXPECT_ERROR(merge({small}), Errc::timeout, "DICTCOMM_TIMEOUT");
   EXPECT_TRUE(held.release());
+}
+
+TEST(Neighbour, AGroupThatEndsBesideABusyStreamIsNotClosedBehindTheProgramsBack) {
+  Group parent;
+  expect_gather_right(parent.comm, 20'000);
+  std::optional<HeldStream> first;
+  {
+    Communicator child = parent.comm.split(0);
+    expect_gather_right(child, 20'000);
+    first.emplace(own_device());
+  }
+  HeldStream second(own_device());
+  EXPECT_TRUE(first->release());
+  std::this_thread::sleep_for(50ms);
+  expect_gather_right(parent.comm, 20'000);
+  EXPECT_TRUE(second.release());
+}
+
+TEST(Neighbour, AStreamOfAnotherDeviceIsRefused) {
+  if (detail::device_count() < 2) GTEST_SKIP() << "needs 2 devices";
+  const detail::DeviceStream foreign(api(Device::cuda((own_device().index() + 1) % detail::device_count())));
+  const Stream stream = is_last() ? foreign.get() : Stream();
+  const Dict dict{{"x", on_device(ramp(5, rank()))}};
+  Group group;
+  EXPECT_ALL_FAIL(group.comm.all_reduce(dict, {.stream = stream}), Errc::invalid_argument, Ranks{last_rank()},
+                  "stream");
+  EXPECT_ALL_FAIL(group.comm.all_gather(dict, {.stream = stream}), Errc::invalid_argument, Ranks{last_rank()},
+                  "stream");
+  expect_reduce_right(group.comm, 5);
+}
+
+TEST(Neighbour, ACaptureOnAnotherStreamDoesNotFailACall) {
+  NEEDS_STAND_IN();
+  const detail::DeviceStream captured(api()), own(api());
+  const CurrentDevice current(own_device());
+  const Dict dict{{"x", on_device(ramp(5, rank()))}};
+  Group group;
+  (void)group.comm.all_reduce(dict);  // leaves a result to collect
+  DRIVER(cuStreamBeginCapture)(captured.get().handle, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  Dict sum;
+  EXPECT_NO_THROW(sum = group.comm.all_reduce(dict, {.stream = own.get()}).values);
+  CUgraph graph = nullptr;
+  EXPECT_ANY_THROW(DRIVER(cuStreamEndCapture)(captured.get().handle, &graph)) << "the docs say that it is spoiled";
+  EXPECT_ON_DEVICE(sum, Dict{{"x", ramp_sum(5)}});
 }
 
 TEST(Neighbour, TheThreadsContextAndItsFlagsStayAsTheyWere) {

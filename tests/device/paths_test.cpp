@@ -58,6 +58,20 @@ TEST(Paths, DirectIsChosenOnlyWhereItIsFaster) {
   EXPECT_TRUE(choice({.peer_link_speed = kSlow}, DevicePath::direct).starts_with("direct"));
 }
 
+TEST(Paths, ADirectPathThatIsSlowToStartCarriesOnlyLargePayloads) {
+  NEEDS_STAND_IN();
+  NEEDS_DIRECT_PATH();
+  // Staging takes 6 ms for the probe's 2 KiB, and about 200 ms for its 62 KiB.
+  const StandInScope scope({.host_link_speed = 600e3, .peer_link_latency = 0.04});
+  Group group({{"DICTCOMM_DIRECT_SPEED", ""}, {"DICTCOMM_PIECE_BYTES", "8192"}, {"DICTCOMM_RIDE_BYTES", "0"}});
+  expect_gather_right(group.comm, 4);
+  for (const int count : {1000, 6000}) {
+    const std::int64_t before = counts().ipc_bytes;
+    expect_gather_right(group.comm, count);
+    EXPECT_EQ(over_all_ranks(counts().ipc_bytes - before) != 0, count == 6000);
+  }
+}
+
 TEST(Paths, StagingNeverBlocksEvenIfSharedMemoryCannotBePinned) {
   NEEDS_STAND_IN();
   const StandInScope scope({.can_register = false});
@@ -71,12 +85,14 @@ TEST(Paths, StagingNeverBlocksEvenIfSharedMemoryCannotBePinned) {
 
 TEST(Paths, AReceiverNeedsNothingOfASenderThatHasReturned) {
   NEEDS_DIRECT_PATH();
-  // Over TCP, a send is done while its last bytes still lie in the sender's buffers.
-  for (const char* transports : {"all", "tcp,cuda_copy"}) {
-    const ScopedVariables scope({{"UCX_TLS", transports}, {"UCX_TCP_SNDBUF", "8k"}, {"UCX_TCP_RCVBUF", "8k"}});
+  // Over TCP, an eager send is done while its last bytes still lie in the sender's buffers.
+  for (const auto& [transports, threshold] :
+       {std::pair{"all", "0"}, {"tcp,cuda_copy", "0"}, {"tcp,cuda_copy", "inf"}}) {
+    const ScopedVariables scope(
+        {{"UCX_TLS", transports}, {"UCX_RNDV_THRESH", threshold}, {"UCX_TCP_SNDBUF", "8k"}, {"UCX_TCP_RCVBUF", "8k"}});
     Group group({{"DICTCOMM_PIECE_BYTES", "16384"}},
                 {.device_path = DevicePath::direct, .device_timeout = std::chrono::seconds(5)});
-    for (const int count : {3000, 100'000}) {
+    for (const int count : {3000, 30'000}) {
       const Dict received = group.comm.broadcast({{"x", on_device(ramp(count, rank()))}}, 0);
       world().barrier();  // in which the sender leaves the group's workers alone
       EXPECT_ON_DEVICE(received.at("x"), ramp(count, 0));

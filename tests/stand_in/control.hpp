@@ -38,6 +38,7 @@ struct Settings {
   // In bytes a second. At 0, a copy takes no time of its own.
   double host_link_speed = 0;
   double peer_link_speed = 0;
+  double peer_link_latency = 0;  ///< in seconds
 };
 
 struct Counts {

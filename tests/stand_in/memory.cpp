@@ -149,7 +149,8 @@ void copy(void* to, const void* from, std::size_t size, CUstream stream) {
   const double speed = is_ipc                                             ? driver().settings.peer_link_speed
                        : target->is_on_device() != source->is_on_device() ? driver().settings.host_link_speed
                                                                           : 0;
-  const std::chrono::duration<double> time(speed != 0 ? static_cast<double>(size) / speed : 0);
+  const std::chrono::duration<double> time((speed != 0 ? static_cast<double>(size) / speed : 0) +
+                                           (is_ipc ? driver().settings.peer_link_latency : 0));
   enqueue(stream, [=, start = std::optional<Clock::time_point>()]() mutable {
     if (!start) start = Clock::now();
     if (Clock::now() - *start < time || (fault == Fault::nothing && driver().settings.fault.kind == fault))
@@ -164,7 +165,7 @@ void describe(const Block* block, CUpointer_attribute attribute, void* value) {
   const bool is_known = block != nullptr;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-      return put(!is_known ? CUmemorytype{} : block->is_on_device() ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST);
+      return put(!is_known ? 0U : unsigned{block->is_on_device() ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST});
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       return put(reinterpret_cast<std::uintptr_t>(
           is_known && block->kind != Kind::pooled ? &driver().contexts[block->device] : nullptr));
@@ -244,6 +245,10 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
       return true;
     });
   });
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool pool, std::size_t /*keep*/) {
+  return call([=] { expect(pool == reinterpret_cast<CUmemoryPool>(&current()), CUDA_ERROR_INVALID_VALUE); });
 }
 
 CUresult cuMemHostAlloc(void** data, std::size_t size, unsigned /*flags*/) {

@@ -35,6 +35,8 @@ class Accelerator {
   virtual std::byte* allocate(std::size_t size, Stream stream) = 0;
   /// No work on the memory may be pending.
   virtual void free(std::byte* data, Stream stream) noexcept = 0;
+  /// Lets other allocators have the memory whose freeing is done.
+  virtual void trim() = 0;
   // These two kinds are never freed, which would wait for the whole device.
   /// Memory that other processes can map. Null when it has run out.
   virtual std::byte* allocate_shareable(std::size_t size) = 0;

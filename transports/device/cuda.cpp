@@ -32,6 +32,8 @@ const char* text_of(CUresult status) {
 }
 
 void check(CUresult status, std::string_view what) {
+  if (status == CUDA_ERROR_INVALID_HANDLE)  // all other handles are dictcomm's own
+    throw Error(Errc::invalid_argument, "the stream is not one of the device that the tensors are on");
   if (status != CUDA_SUCCESS) throw Error(Errc::device, fmt::format("CUDA could not {}: {}", what, text_of(status)));
 }
 
@@ -104,6 +106,9 @@ class CudaDevice final : public Accelerator {
     } else {
       run_aside([this, data] { call(cuda().cuMemFree, address_of(data)); });
     }
+  }
+  void trim() override {
+    if (pool_ != nullptr) check(call(cuda().cuMemPoolTrimTo, pool_, 0), "give memory back");
   }
   std::byte* allocate_shareable(std::size_t size) override {
     CUdeviceptr address = 0;

@@ -11,7 +11,7 @@ namespace dictcomm::detail {
   X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxGetDevice) X(cuCtxGetFlags)             \
   X(cuCtxSynchronize) X(cuThreadExchangeStreamCaptureMode)                                                          \
   X(cuMemAlloc) X(cuMemFree) X(cuMemPoolCreate) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync)                        \
-  X(cuMemHostAlloc) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyAsync)                                    \
+  X(cuMemHostAlloc) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyAsync) X(cuMemPoolTrimTo)                 \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamIsCapturing)                                                       \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery)                                               \
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)

@@ -1,6 +1,7 @@
 #include "transports/device/disposal.hpp"
 
-#include <atomic>
+#include <map>
+#include <mutex>
 
 #include "transports/quarantine.hpp"
 
@@ -10,26 +11,46 @@ namespace {
 constexpr std::chrono::milliseconds kWaitForIdle(100);
 constexpr std::chrono::seconds kWaitForClosing(3);
 
+using Things = std::vector<std::shared_ptr<const void>>;
+
+/// Adds to what has been left behind on a device, and takes it all back if that is idle.
+Things take_turn(const Gpu& gpu, Things things, bool is_idle) {
+  static std::mutex mutex;
+  static auto* const left_behind = new std::map<const Gpu*, Things>;
+  const std::lock_guard lock(mutex);
+  Things& all = (*left_behind)[&gpu];
+  std::ranges::move(things, std::back_inserter(all));
+  return is_idle ? std::exchange(all, {}) : Things();
+}
+
+/// False if it takes too long or fails.
+bool comes_true(const std::function<Condition()>& start, std::chrono::milliseconds limit) {
+  try {
+    return wait_briefly(start(), limit);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
+// Closing at some later time, behind the program's back, could hold up its other calls or race with its exit.
 Disposal::~Disposal() {
   if (things_.empty()) return;
-  const auto was_idle = std::make_shared<std::atomic<bool>>();
-  const Condition is_over = run_aside([&api = gpu_->api(), was_idle, things = std::move(things_)]() mutable {
+  Accelerator& api = gpu_->api();
+  const bool is_idle = comes_true([&api] { return end_of_all_streams(api); }, kWaitForIdle);
+  Things things = take_turn(*gpu_, std::move(things_), is_idle);
+  if (things.empty()) return;
+  // On another thread all the same, as a third may have started a kernel by now.
+  const auto close = [&api](Things& all) {
     try {
-      api.synchronise();  // which, unlike the waits inside what follows, holds up no other thread
-      *was_idle = true;
       const DeviceScope scope(api);
-      while (!things.empty()) things.pop_back();
+      all.clear();
     } catch (const Error&) {
-      for (auto& thing : things) keep_forever(std::move(thing));  // nothing can be closed once the device has failed
+      for (auto& thing : all) keep_forever(std::move(thing));  // nothing can be closed once the device has failed
     }
-  });
-  try {
-    if (wait_briefly([&] { return was_idle->load(); }, kWaitForIdle)) wait_briefly(is_over, kWaitForClosing);
-  } catch (const Error&) {
-    return;  // there was no thread to be had, or the timeout is shorter still
-  }
+  };
+  comes_true([&] { return run_aside([close, all = std::move(things)]() mutable { close(all); }); }, kWaitForClosing);
 }
 
 }  // namespace dictcomm::detail

@@ -6,21 +6,22 @@
 
 namespace dictcomm::detail {
 
-/// Owns what cannot be let go of without waiting for the whole device, such as pinned or mapped memory. When this is
-/// destroyed, another thread waits until the device is idle and then lets go, last thing first.
+/// Owns what cannot be let go of without waiting for the whole device, such as pinned or mapped memory. Its destructor
+/// does that only if the device is idle, or soon becomes so. Otherwise it is left to the next one that finds it idle.
 class Disposal {
  public:
   /// `gpu` may be null if nothing is added.
   explicit Disposal(Gpu* gpu) : gpu_(gpu) {}
   Disposal(const Disposal&) = delete;
   Disposal& operator=(const Disposal&) = delete;
-  /// Gives that thread a moment, so that a process seldom exits under it.
+  /// Waits for a few seconds at most.
   ~Disposal();
 
   template <class T>
   T* add(std::shared_ptr<T> thing) {
-    if (thing) things_.push_back(thing);
-    return thing.get();
+    T* const kept = thing.get();
+    if (kept != nullptr) things_.push_back(std::move(thing));
+    return kept;
   }
 
  private:

@@ -87,13 +87,19 @@ Memory Gpu::scratch(std::size_t size, const Waiter& waiter) {
   if (Memory memory = try_scratch(size, waiter)) return memory;
   make_room(waiter);
   if (Memory memory = try_scratch(size, waiter)) return memory;
-  scratch_.clear();
+  free_idle(waiter);
   if (Memory memory = try_scratch(size, waiter)) return memory;
   throw Error(Errc::limit_exceeded, fmt::format("cuda:{} has no room for {} more bytes", device_.index(), size));
 }
 
 void Gpu::make_room(const Waiter& waiter) {
   wait_briefly([this] { return deferred_.collect(); }, kWaitForRoom, waiter);
+}
+
+void Gpu::free_idle(const Waiter& waiter) {
+  scratch_.clear();
+  waiter(end_of(*api_, memory_stream_.get()));
+  api_->trim();
 }
 
 Memory Gpu::pinned(std::size_t size) {
@@ -113,7 +119,7 @@ Memory Gpu::result(std::size_t size, const Waiter& waiter, const DeviceAllocator
   } catch (const Error& error) {
     if (error.code() != Errc::limit_exceeded) throw;
     make_room(waiter);
-    scratch_.clear();
+    free_idle(waiter);
     memory = ask(allocator, size, stream);
   }
   return hand_over(memory ? std::move(memory) : scratch(size, waiter), size);

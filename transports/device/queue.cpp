@@ -41,6 +41,7 @@ Queue::Queue(Gpu& gpu, Stream stream, Waiter waiter, DeviceAllocator allocator)
     : gpu_(gpu), stream_(stream), waiter_(std::move(waiter)), allocator_(std::move(allocator)) {
   refuse_capture(gpu, stream);
   gpu.load_kernels(waiter_);
+  gpu.collect();
 }
 
 Queue::~Queue() {

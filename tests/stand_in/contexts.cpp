@@ -158,6 +158,10 @@ CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
   return call([=] { std::ranges::fill(uuid->bytes, static_cast<char>(1 + device)); });
 }
 
+// For a UCX that was built with CUDA 12. In 13 this name is a macro for the one above.
+CUresult older_uuid(CUuuid* uuid, CUdevice device) __asm__("cuDeviceGetUuid");
+CUresult older_uuid(CUuuid* uuid, CUdevice device) { return cuDeviceGetUuid_v2(uuid, device); }
+
 CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
   return call([=] { *bytes = std::size_t{80} << 30; });
 }

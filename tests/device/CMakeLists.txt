@@ -35,7 +35,8 @@ endforeach()
 set_property(TEST Device.stand_in.3 APPEND PROPERTY LABELS long)
 # A driver with no memory pools, and no event for a whole context.
 add_device_test(stand_in.old_driver stand-in 2
-  DeviceTensor.*:DeviceStreams.*:Neighbour.*:Results.*:*AnotherStream*/Direct STAND_IN_DRIVER=12000)
+  DeviceTensor.*:DeviceStreams.*:Neighbour.*:Results.*:*AnotherStream*/Direct-*ACaptureOnAnother*
+  STAND_IN_DRIVER=12000)
 
 # These need processes in which CUDA has not started, so each test forks its own ranks.
 add_executable(dictcomm_device_start_tests start_test.cpp)

@@ -13,7 +13,19 @@ namespace {
 
 constexpr int kFirstWithContextEvents = 12050;
 
-thread_local std::vector<Context*> stack;
+/// With no destructor, as UCX calls in after those of the main thread have run.
+class Stack {
+ public:
+  bool empty() const { return size_ == 0; }
+  Context* back() const { return contexts_.at(size_ - 1); }
+  void push_back(Context* context) { contexts_.at(size_++) = context; }
+  void pop_back() { --size_; }
+
+ private:
+  std::array<Context*, 64> contexts_{};
+  std::size_t size_ = 0;
+};
+thread_local Stack stack;
 
 std::string variable(const char* name) {
   const char* text = std::getenv(name);

@@ -37,8 +37,8 @@ class Gpu {
   /// Device memory to hand to the caller, who may let go of it while kernels on any stream still use it. It comes from
   /// `allocator` if that is set and gives any, and is for use after the work in `stream`.
   Memory result(std::size_t size, const Waiter& waiter, const DeviceAllocator& allocator = {}, Stream stream = {});
-  /// Takes back the results that have been dropped, as far as kernels have done with them.
-  void collect() { deferred_.collect(); }
+  /// Takes back the results that have been dropped, as far as kernels have done with them. True if that is all.
+  bool collect() { return deferred_.collect(); }
   /// Turns scratch memory into that.
   Memory hand_over(Memory memory, std::size_t size);
 

@@ -1,14 +1,13 @@
 # shellcheck shell=bash disable=SC2154 # ./dev, which sources this, sets the variables
 # The linters, and which files each of them gets.
 
+# Prints nothing where it can't be told what is new, and then everything is checked.
 lint_base() {
   local upstream
   if [[ -n ${DICTCOMM_LINT_BASE:-} ]]; then
     git rev-parse --verify --quiet "$DICTCOMM_LINT_BASE^{commit}" || die "DICTCOMM_LINT_BASE is no commit"
   elif upstream=$(git merge-base HEAD '@{upstream}' 2>/dev/null) && [[ $upstream != "$(git rev-parse HEAD)" ]]; then
     echo "$upstream"
-  else
-    git rev-list -1 --before="@$(($(git log -1 --format=%ct) - 4 * 3600))" HEAD
   fi
 }
 

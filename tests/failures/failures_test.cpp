@@ -1,6 +1,8 @@
 // One rank dies, leaves, stops or forks, and the others must say so.
 #include <sys/wait.h>
 
+#include <atomic>
+#include <cstdio>
 #include <fstream>
 
 #include "tests/failures/scene.hpp"
@@ -97,6 +99,40 @@ TEST(Failures, AWatchdogThreadMayExitDuringACall) {
   const std::vector<Outcome> outcomes = run_ranks(2, body, 3s);
   EXPECT_EQ(outcomes[0].signal, 0);
   EXPECT_EQ(outcomes[0].exit_code, 5);
+}
+
+/// Does `deed` once another thread's exit() has run the destructors of all libraries. Ends with 5 if that goes well.
+[[noreturn]] void late_in_an_exit(const std::function<void()>& deed) {
+  static std::atomic<bool> is_late = false;
+  const auto hold_up = [](void* /*cookie*/, const char* /*text*/, std::size_t /*size*/) -> ssize_t {
+    is_late = true;
+    std::this_thread::sleep_for(10s);
+    _exit(6);
+  };
+  std::fputc('.', fopencookie(nullptr, "w", {nullptr, hold_up, nullptr, nullptr}));  // the last thing is to flush
+  std::thread([] { exit_while_connected(7); }).detach();
+  while (!is_late) std::this_thread::sleep_for(1ms);  // until run_ranks() loses patience
+  deed();
+  _exit(testing::Test::HasFailure() ? 1 : 5);
+}
+
+TEST(Failures, AThreadMayCallOrCloseWhileAnotherExits) {
+  const auto body = [](const Config& config) {
+    Communicator comm = Communicator::connect(config);
+    comm.barrier();
+    late_in_an_exit([&] {
+      if (config.rank == 0) {
+        EXPECT_TRUE(is_error(error_from([&] { comm.barrier(); }), Errc::peer_failed));
+      }
+      const Communicator closed = std::move(comm);
+    });
+  };
+  on_all_routes([&] {
+    for (const Outcome& outcome : run_ranks(2, body)) {
+      EXPECT_EQ(outcome.signal, 0);
+      EXPECT_EQ(outcome.exit_code, 5);
+    }
+  });
 }
 
 TEST(Failures, EveryRankLearnsTheReasonOfAnAbort) {

@@ -5,6 +5,7 @@
 
 #include "transports/quarantine.hpp"
 #include "transports/scratch.hpp"
+#include "transports/ucx/exit_gate.hpp"
 #include "transports/ucx/worker.hpp"
 
 namespace dictcomm::detail {
@@ -19,12 +20,23 @@ constexpr ucp_tag_t kNoteBit = ucp_tag_t{1} << 32;
 constexpr ucp_tag_t kLengthBit = ucp_tag_t{1} << 33;
 constexpr ucp_tag_t kBodyBit = ucp_tag_t{1} << 34;
 
+/// Late in an exit() on another thread, its operations stand still, as they would with a silent peer.
 class UcxTransport final : public Transport {
  public:
   explicit UcxTransport(std::unique_ptr<Worker> worker, ucp_mem_h cuda_memory = nullptr)
       : cuda_memory_(cuda_memory), worker_(std::move(worker)) {}
+  UcxTransport(const UcxTransport&) = delete;
+  UcxTransport& operator=(const UcxTransport&) = delete;
+  ~UcxTransport() override {
+    const UcxPass pass;
+    pass ? worker_.reset() : keep_forever(std::move(worker_));
+  }
 
-  Bytes address() const override { return worker_->address(); }
+  Bytes address() const override {
+    const UcxPass pass;
+    pass.require();
+    return worker_->address();
+  }
 
   void set_peers(int rank, std::vector<Bytes> addresses) override {
     rank_ = static_cast<ucp_tag_t>(rank);
@@ -62,7 +74,7 @@ class UcxTransport final : public Transport {
   void release() override { scratch_.release(); }
 
   Progress progress() override {
-    const bool moved = pending_ != 0 && ucp_worker_progress(worker_->handle()) != 0;
+    const bool moved = pending_ != 0 && serve();
     while (!long_notes_.empty()) {
       const Operation* note = long_notes_.back();
       long_notes_.pop_back();
@@ -75,9 +87,14 @@ class UcxTransport final : public Transport {
     return Progress::done;
   }
 
-  bool serve() override { return ucp_worker_progress(worker_->handle()) != 0; }
+  bool serve() override {
+    const UcxPass pass;
+    return pass && ucp_worker_progress(worker_->handle()) != 0;
+  }
 
-  void sleep(std::chrono::milliseconds limit) override { worker_->sleep(limit); }
+  void sleep(std::chrono::milliseconds limit) override {
+    if (const UcxPass pass; pass) worker_->sleep(limit);
+  }
 
   std::vector<int> awaited() const override {
     return peers_where([](const Operation& operation) { return !operation.done; });
@@ -90,7 +107,8 @@ class UcxTransport final : public Transport {
   }
 
   void abandon() noexcept override {
-    if (!worker_) return;
+    const UcxPass pass;
+    if (!pass || !worker_) return;
     for (const Operation& operation : operations_) {
       if (operation.receive != nullptr) ucp_request_cancel(worker_->handle(), operation.receive);
     }
@@ -101,12 +119,22 @@ class UcxTransport final : public Transport {
     keep_forever(std::make_shared<Scratch>(std::move(scratch_)));
   }
 
-  std::string path(int peer) const override { return worker_ ? worker_->transports(peer) : ""; }
+  std::string path(int peer) const override {
+    const UcxPass pass;
+    return pass && worker_ ? worker_->transports(peer) : "";
+  }
 
   std::size_t best_fetch_bytes() const override { return kLargestMessage; }
 
-  Mapping map(std::size_t size) override { return worker_->map(size); }
-  std::byte* attach(int peer, ByteView key) override { return worker_->attach(peer, key); }
+  Mapping map(std::size_t size) override {
+    const UcxPass pass;
+    return pass ? worker_->map(size) : Mapping{};
+  }
+
+  std::byte* attach(int peer, ByteView key) override {
+    const UcxPass pass;
+    return pass ? worker_->attach(peer, key) : nullptr;
+  }
 
  private:
   /// One UCX request. One that fails is never done, which leaves its peer among the lost.
@@ -149,6 +177,8 @@ class UcxTransport final : public Transport {
   void post_sends(int peer, ucp_tag_t bits, ByteView message) {
     for (std::size_t at = 0; at < message.size(); at += kLargestMessage) {
       Operation& operation = start(peer);
+      const UcxPass pass;
+      if (!pass) return;
       ucp_ep_h endpoint = worker_->endpoint(peer);
       if (endpoint == nullptr) return operation.finish(UCS_ERR_UNREACHABLE);
       ucp_request_param_t params = request_for(operation);
@@ -161,6 +191,8 @@ class UcxTransport final : public Transport {
 
   void post_receive(int peer, ucp_tag_t bits, std::span<std::byte> into, ByteView* note) {
     Operation& operation = start(peer);
+    const UcxPass pass;
+    if (!pass) return;
     operation.note = note;
     worker_->expect(peer);
     ucp_request_param_t params = request_for(operation);
@@ -226,18 +258,22 @@ class UcxTransport final : public Transport {
   std::deque<Operation> operations_;
   std::vector<const Operation*> long_notes_;  // whose bodies are yet to be fetched
   std::size_t pending_ = 0;
-  std::unique_ptr<Worker> worker_;  // last, as its callbacks use the rest
+  std::unique_ptr<Worker> worker_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> make_ucx_transport(const UcxOptions& options, bool* lacks_shared_memory) {
+  const UcxPass pass;
+  pass.require();
   auto worker = std::make_unique<Worker>(options);
   if (lacks_shared_memory != nullptr) *lacks_shared_memory = worker->lacks_shared_memory();
   return std::make_unique<UcxTransport>(std::move(worker));
 }
 
 std::unique_ptr<Transport> make_cuda_transport(UcxOptions options, const std::function<std::span<std::byte>()>& block) {
+  const UcxPass pass;
+  pass.require();
   options.cuda_memory = true;
   auto worker = std::make_unique<Worker>(options);
   const std::span<std::byte> memory = worker->carries_cuda_memory() ? block() : std::span<std::byte>();

@@ -111,7 +111,7 @@ TEST(Failures, AWatchdogThreadMayExitDuringACall) {
   };
   std::fputc('.', fopencookie(nullptr, "w", {nullptr, hold_up, nullptr, nullptr}));  // the last thing is to flush
   std::thread([] { exit_while_connected(7); }).detach();
-  while (!is_late) std::this_thread::sleep_for(1ms);  // until run_ranks() loses patience
+  await([] { return is_late.load(); });
   deed();
   _exit(testing::Test::HasFailure() ? 1 : 5);
 }

@@ -33,6 +33,8 @@ Exchange::Exchange(World world)
       levels_(tree_levels(rank(), size())) {
   deadline_.start(0, "", "", world_.settings.connect_timeout);
   try {
+    // Twice, as a peer that has all its messages may still owe an answer to a link that is being set up beside them.
+    synchronise();
     synchronise();
     map_memory();
   } catch (const Error& error) {

@@ -1,8 +1,8 @@
 add_library(dictcomm_transports OBJECT host.cpp
   control/link.cpp control/messages.cpp control/process.cpp control/watch.cpp
   device/deferred_frees.cpp device/disposal.cpp device/gpu.cpp device/queue.cpp device/waiting.cpp
-  mapped/mapped_transport.cpp ucx/cuda_module.cpp ucx/exit_gate.cpp ucx/guest.cpp ucx/net_devices.cpp
-  ucx/ucx_transport.cpp ucx/worker.cpp)
+  mapped/mapped_transport.cpp ucx/choices.cpp ucx/cuda_module.cpp ucx/defaults.cpp ucx/exit_gate.cpp ucx/guest.cpp
+  ucx/net_devices.cpp ucx/ucx_transport.cpp ucx/worker.cpp)
 target_link_libraries(dictcomm_transports PUBLIC dictcomm_options ucx::ucp ucx::ucs Threads::Threads ${CMAKE_DL_LIBS})
 # UCX keeps a pointer to our log handler, so the library must stay loaded.
 target_link_options(dictcomm_transports INTERFACE LINKER:-z,nodelete)
@@ -23,5 +23,5 @@ endif()
 target_link_libraries(dictcomm_transports INTERFACE dictcomm_cuda)
 
 get_target_property(cold dictcomm_transports SOURCES)
-list(FILTER cold INCLUDE REGEX "bootstrap/|control/|cuda_module|guest|net_devices")
+list(FILTER cold INCLUDE REGEX "bootstrap/|control/|choices|cuda_module|defaults|guest|net_devices")
 set_property(SOURCE ${cold} APPEND PROPERTY COMPILE_OPTIONS ${DICTCOMM_COLD})

@@ -12,6 +12,7 @@
 namespace dictcomm::detail {
 
 /// Moves bytes between ranks. The caller posts sends and receives, then calls progress() until all are done.
+/// By then the peers need nothing more of this rank to get their messages, so it may block on anything else.
 /// Between two ranks, messages are matched in the order posted. No message is empty, and none goes to oneself.
 class Transport {
  public:

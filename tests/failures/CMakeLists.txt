@@ -1,8 +1,11 @@
-add_executable(dictcomm_failure_tests failures_test.cpp interruption_test.cpp marks_test.cpp)
+add_executable(dictcomm_failure_tests failures_test.cpp finished_test.cpp interruption_test.cpp marks_test.cpp)
 target_link_libraries(dictcomm_failure_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
 target_precompile_headers(dictcomm_failure_tests REUSE_FROM dictcomm_test_support)
 
 add_test(NAME Failures COMMAND dictcomm_failure_tests --gtest_filter=Failures.*:Interruption.*)
+add_test(NAME Finished COMMAND dictcomm_failure_tests --gtest_filter=Finished.*)
+add_test(NAME Finished.long COMMAND dictcomm_failure_tests --gtest_filter=FinishedAtScale.*)
+set_tests_properties(Finished.long PROPERTIES LABELS long)
 add_test(NAME Failures.delays COMMAND dictcomm_failure_tests --gtest_filter=Delays.*)
 add_test(NAME Failures.marks COMMAND dictcomm_failure_tests --gtest_filter=Rounds.*:Measured.*)
 add_test(NAME Failures.soak.chaos COMMAND dictcomm_failure_tests --gtest_filter=Rounds.OfChaos*)

@@ -1,4 +1,5 @@
-add_executable(dictcomm_hosts_tests guest_test.cpp hosts_test.cpp)
+add_executable(dictcomm_hosts_tests fabric_test.cpp guest_test.cpp hosts_test.cpp)
+target_include_directories(dictcomm_hosts_tests SYSTEM PRIVATE ${DICTCOMM_UCX_INCLUDE_DIR})
 target_link_libraries(dictcomm_hosts_tests PRIVATE dictcomm dictcomm_test_support ${CMAKE_DL_LIBS})
 target_precompile_headers(dictcomm_hosts_tests REUSE_FROM dictcomm_test_support)
 add_dependencies(dictcomm_hosts_tests dictcomm_cli)
@@ -10,7 +11,7 @@ target_compile_definitions(dictcomm_hosts_tests PRIVATE
 
 # One process for each suite, as loading UCX takes longer than most of these tests.
 add_test(NAME Guest COMMAND dictcomm_hosts_tests --gtest_filter=Guest*)
-foreach(suite Hosts Crowd)
+foreach(suite Hosts Crowd Fabric)
   add_test(NAME ${suite} COMMAND dictcomm_hosts_tests --gtest_filter=${suite}.*)
   set_tests_properties(${suite} PROPERTIES LABELS hosts SKIP_REGULAR_EXPRESSION "cannot make namespaces")
 endforeach()
@@ -22,3 +23,8 @@ else()
   set_tests_properties(Hosts PROPERTIES ENVIRONMENT "MALLOC_PERTURB_=165;GLIBC_TUNABLES=glibc.malloc.tcache_count=0")
 endif()
 set_tests_properties(Guest Hosts Crowd PROPERTIES TIMEOUT 300 PROCESSORS 2)
+
+add_test(NAME Outage COMMAND dictcomm_hosts_tests --gtest_filter=Outage.That*)
+add_test(NAME Outage.soak COMMAND dictcomm_hosts_tests --gtest_filter=Outage.Of45*)
+set_tests_properties(Outage PROPERTIES LABELS long SKIP_REGULAR_EXPRESSION "cannot make namespaces")
+set_tests_properties(Outage.soak PROPERTIES LABELS soak SKIP_REGULAR_EXPRESSION "cannot make namespaces")

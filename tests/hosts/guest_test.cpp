@@ -123,6 +123,36 @@ TEST(Guest, UcxWarnsOnStderrAndNeverOnStdout) {
   EXPECT_CONTAINS(output_of(2, body, STDOUT_FILENO), "no-such-device");
 }
 
+TEST(Guest, DISABLED_PrintsItsPath) {
+  test::expect_ranks_pass(2, [](const Config& config) {
+    auto comm = Communicator::connect(config);
+    std::printf("\npath: %s\n%s", comm.stats().paths[1 - comm.rank()].c_str(), signal_owners().c_str());
+    comm.barrier();
+  });
+}
+
+TEST(Guest, UcxConfCountsAsTheUsersChoice) {
+  const auto output_with = [](const std::string& settings) {
+    const auto folder = std::filesystem::temp_directory_path() / ("dictcomm-conf-" + std::to_string(getpid()));
+    std::filesystem::create_directory(folder);
+    std::ofstream(folder / "ucx.conf") << settings;
+    Child child([&] {
+      unsetenv("UCX_TLS");
+      return program({"/proc/self/exe", "--gtest_filter=Guest.DISABLED_PrintsItsPath", "--gtest_also_run_disabled_tests"},
+                     {{"UCX_CONFIG_DIR", folder}})();
+    });
+    const std::string output = child.output();
+    std::filesystem::remove_all(folder);
+    return output;
+  };
+  const std::string plain = output_with("# UCX_TLS=tcp\n");
+  EXPECT_CONTAINS(plain, "\npath: mapped");
+  EXPECT_LACKS(plain, "libucs");
+  const std::string chosen = output_with("UCX_TLS = tcp\r\nUCX_DEBUG_SIGNO=HUP\n");
+  EXPECT_CONTAINS(chosen, "\npath: tcp\n");
+  EXPECT_CONTAINS(chosen, "libucs");
+}
+
 class GuestOver : public ::testing::TestWithParam<const char*> {
  protected:
   static Communicator connect(const Config& config) {

@@ -33,18 +33,19 @@ bool poll_until(std::span<pollfd> descriptors, Clock::time_point deadline) {
   return false;
 }
 
-void Socket::enable(int level, int option) const {
-  const int on = 1;
-  if (setsockopt(fd_.get(), level, option, &on, sizeof on) != 0) fail();
+void Socket::set(int level, int option, int value) const {
+  if (setsockopt(fd_.get(), level, option, &value, sizeof value) != 0) fail();
 }
 
 Socket Socket::open(int family) {
   const int fd = ::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   if (fd < 0) fail();
   Socket socket(fd);
-  if (family != AF_UNIX) {  // accepted sockets inherit both options
-    socket.enable(SOL_SOCKET, SO_REUSEADDR);
-    socket.enable(IPPROTO_TCP, TCP_NODELAY);
+  if (family != AF_UNIX) {  // accepted sockets inherit these options
+    socket.set(SOL_SOCKET, SO_REUSEADDR, 1);
+    socket.set(IPPROTO_TCP, TCP_NODELAY, 1);
+    // The end of a socket is taken for a death, so the kernel must not end one because the network is down.
+    socket.set(IPPROTO_TCP, TCP_USER_TIMEOUT, INT_MAX);
   }
   return socket;
 }

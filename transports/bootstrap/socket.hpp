@@ -46,7 +46,7 @@ class Socket {
  private:
   explicit Socket(int fd) : fd_(fd) {}
   static Socket open(int family);
-  void enable(int level, int option) const;
+  void set(int level, int option, int value) const;
 
   FileDescriptor fd_;
 };

@@ -13,11 +13,13 @@
 #include <span>
 #include <utility>
 
+#include "transports/ucx/choices.hpp"
+
 namespace dictcomm::detail {
 namespace {
 
 // Settings that ask for the module, and the launchers of an MPI that the program may yet load.
-constexpr std::array kTellingVariables{"UCX_MODULES=*", "UCX_*cuda*", "UCX_*gdr*",        "NCCL_*ucx*",
+constexpr std::array kTellingVariables{"UCX_*cuda*", "UCX_*gdr*",        "NCCL_*ucx*",
                                        "PMI_*",         "PMIX_*",     "OMPI_COMM_WORLD_*"};
 constexpr std::array kTellingLibraries{"libuc[pt]*", "libmpi*"};
 constexpr std::array kOwnFiles{"libuc[pt].*", "libuc[pt]-*", "libuct_*"};
@@ -89,6 +91,8 @@ bool holds_this_code(const dl_phdr_info& object) {
 }
 
 bool ucx_may_have_other_users() {
+  if (is_chosen("MODULES") || matches(kTellingVariables, ("UCX_" + users_choice("TLS").value_or("")).c_str()))
+    return true;
   for (char** variable = environ; *variable != nullptr; ++variable) {
     if (matches(kTellingVariables, *variable)) return true;
   }

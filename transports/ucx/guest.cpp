@@ -16,12 +16,14 @@
 #include <memory>
 #include <utility>
 
+#include "transports/ucx/choices.hpp"
+
 namespace dictcomm::detail {
 namespace {
 
 thread_local HeldLog* held_log = nullptr;
+bool is_log_level_chosen = false;
 
-bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
 // A program that loads this library late may have replaced UCX's handler with its own by then.
 void give_back(int signal) {
@@ -46,7 +48,7 @@ __attribute__((format(printf, 6, 0))) ucs_log_func_rc_t log_to_stderr(const char
   const char* slash = std::strrchr(file, '/');
   const std::string text = fmt::format("UCX {} ({}:{}): {}\n", ucs_log_level_names[level],
                                        slash != nullptr ? slash + 1 : file, line, message.data());
-  const bool may_hide = component->log_level <= UCS_LOG_LEVEL_WARN && !is_set("UCX_LOG_LEVEL");
+  const bool may_hide = component->log_level <= UCS_LOG_LEVEL_WARN && !is_log_level_chosen;
   // UCX 1.13 calls it an error when a pool gets no huge pages from System V, and then takes ordinary ones.
   if (may_hide && text.find("shmget(") != std::string::npos && text.find(" for ucp_") != std::string::npos) {
     return UCS_LOG_FUNC_RC_STOP;
@@ -61,12 +63,13 @@ __attribute__((format(printf, 6, 0))) ucs_log_func_rc_t log_to_stderr(const char
 
 // The loader runs this after UCX's own constructor, and before main().
 __attribute__((constructor)) void tame_ucx() {
-  if (!is_set("UCX_DEBUG_SIGNO")) give_back(SIGHUP);
-  if (!is_set("UCX_HANDLE_ERRORS") && !is_set("UCX_ERROR_SIGNALS")) {
+  is_log_level_chosen = is_chosen("LOG_LEVEL");
+  if (!is_chosen("DEBUG_SIGNO")) give_back(SIGHUP);
+  if (!is_chosen("HANDLE_ERRORS") && !is_chosen("ERROR_SIGNALS")) {
     for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) give_back(signal);
   }
   // The last two are the work of UCX's own handler. A second handler is that of another user of UCX in this program.
-  if (!is_set("UCX_LOG_FILE") && !is_set("UCX_LOG_FILE_FILTER") && !is_set("UCX_LOG_LEVEL_TRIGGER") &&
+  if (!is_chosen("LOG_FILE") && !is_chosen("LOG_FILE_FILTER") && !is_chosen("LOG_LEVEL_TRIGGER") &&
       ucs_log_num_handlers() == 1) {
     ucs_log_push_handler(log_to_stderr);
   }
@@ -93,10 +96,11 @@ std::set<int> open_descriptors() {
   return found;
 }
 
-void close_new_on_exec(const std::set<int>& before) {
-  for (const int descriptor : open_descriptors()) {
-    if (!before.contains(descriptor)) close_on_exec(descriptor);
-  }
+std::set<int> close_new_on_exec(const std::set<int>& before) {
+  std::set<int> opened = open_descriptors();
+  std::erase_if(opened, [&before](int descriptor) { return before.contains(descriptor); });
+  for (const int descriptor : opened) close_on_exec(descriptor);
+  return opened;
 }
 
 void close_watched_on_exec(int epoll) {

@@ -1,5 +1,5 @@
 // Undoes what UCX does to the program around it. When this library is loaded, the signals that UCX took go back to
-// their owners, and its log moves from stdout to stderr, except where the user's UCX_* variables say otherwise.
+// their owners, and its log moves from stdout to stderr, except where the user's settings for UCX say otherwise.
 #pragma once
 #include <set>
 #include <string>
@@ -24,8 +24,8 @@ class HeldLog {
 
 /// Empty where /proc is not mounted.
 std::set<int> open_descriptors();
-/// Marks every descriptor that is not among `before` as close-on-exec.
-void close_new_on_exec(const std::set<int>& before);
+/// Marks every descriptor that is not among `before` as close-on-exec, and gives them.
+std::set<int> close_new_on_exec(const std::set<int>& before);
 /// The same for all that an epoll descriptor watches, however deeply.
 void close_watched_on_exec(int epoll);
 

@@ -5,6 +5,7 @@
 #include <glob.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <span>
 
 namespace dictcomm::detail {
@@ -30,6 +31,14 @@ void add_rdma_ports(std::vector<std::string>& devices) {
 }
 
 }  // namespace
+
+bool has_efa() {
+  std::error_code absent;
+  for (const auto& device : std::filesystem::directory_iterator("/sys/class/infiniband", absent)) {
+    if (std::filesystem::read_symlink(device.path() / "device/driver", absent).filename() == "efa") return true;
+  }
+  return false;
+}
 
 std::string choose_net_devices(const std::vector<InterfaceAddress>& own, const std::set<std::string>& taken_elsewhere) {
   std::set<std::string> seen;

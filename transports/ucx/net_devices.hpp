@@ -12,4 +12,7 @@ namespace dictcomm::detail {
 /// Empty if none is spare, or if all are. `taken_elsewhere` holds the SocketAddress::text() of the other hosts.
 std::string choose_net_devices(const std::vector<InterfaceAddress>& own, const std::set<std::string>& taken_elsewhere);
 
+/// Whether this host has one of Amazon's Elastic Fabric Adapters.
+bool has_efa();
+
 }  // namespace dictcomm::detail

@@ -74,13 +74,14 @@ class UcxTransport final : public Transport {
   void release() override { scratch_.release(); }
 
   Progress progress() override {
-    const bool moved = pending_ != 0 && serve();
+    const bool moved = (pending_ != 0 || is_flushing_) && serve();
     while (!long_notes_.empty()) {
       const Operation* note = long_notes_.back();
       long_notes_.pop_back();
       fetch(note->peer, kBodyBit, ByteReader(*note->note).get<std::uint64_t>(), *note->note);
     }
-    if (pending_ != 0) return moved ? Progress::moving : Progress::idle;
+    is_flushing_ = pending_ == 0 && !flush();
+    if (pending_ != 0 || is_flushing_) return moved ? Progress::moving : Progress::idle;
     operations_.clear();
     owners_.clear();
     worker_->settle();
@@ -97,7 +98,7 @@ class UcxTransport final : public Transport {
   }
 
   std::vector<int> awaited() const override {
-    return peers_where([](const Operation& operation) { return !operation.done; });
+    return peers_where([this](const Operation& operation) { return is_flushing_ || !operation.done; });
   }
 
   std::vector<int> lost() const override {
@@ -169,6 +170,12 @@ class UcxTransport final : public Transport {
     ucp_request_free(request);
   }
 
+  bool flush() {
+    if (!worker_->may_hold_bytes()) return true;
+    const UcxPass pass;
+    return pass && worker_->flush();
+  }
+
   Operation& start(int peer) {
     ++pending_;
     return operations_.emplace_back(Operation{this, peer});
@@ -199,7 +206,9 @@ class UcxTransport final : public Transport {
     params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     params.cb.recv = on_received;
     const ucp_tag_t tag = static_cast<ucp_tag_t>(peer) | bits;
-    void* request = ucp_tag_recv_nbx(worker_->handle(), into.data(), into.size(), tag, ~kLengthBit, &params);
+    // UCX finds a receive by its tag's hash only if the mask is full, and searches through all the others.
+    const ucp_tag_t mask = note != nullptr ? ~kLengthBit : ~ucp_tag_t{0};
+    void* request = ucp_tag_recv_nbx(worker_->handle(), into.data(), into.size(), tag, mask, &params);
     if (UCS_PTR_IS_ERR(request)) {
       operation.finish(UCS_PTR_STATUS(request));
     } else if (!operation.done && !operation.failed) {
@@ -258,6 +267,7 @@ class UcxTransport final : public Transport {
   std::deque<Operation> operations_;
   std::vector<const Operation*> long_notes_;  // whose bodies are yet to be fetched
   std::size_t pending_ = 0;
+  bool is_flushing_ = false;
   std::unique_ptr<Worker> worker_;
 };
 

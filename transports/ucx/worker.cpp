@@ -15,7 +15,10 @@
 #include <dictcomm/error.hpp>
 
 #include "transports/control/process.hpp"
+#include "transports/ucx/choices.hpp"
 #include "transports/ucx/cuda_module.hpp"
+#include "transports/ucx/defaults.hpp"
+#include "transports/ucx/net_devices.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -31,13 +34,6 @@ void check(ucs_status_t status, const char* what) {
                                            what, ucs_status_string(status)));
 }
 
-bool is_chosen(const std::string& name) { return std::getenv(("UCX_" + name).c_str()) != nullptr; }
-
-/// ucp_config_modify would override the user's variable.
-void set_default(ucp_config_t* config, const std::string& name, const char* value) {
-  if (!is_chosen(name)) ucp_config_modify(config, name.c_str(), value);
-}
-
 /// Some versions complain of a default for a transport that is absent or not in use.
 bool is_about_our_defaults(const std::string& line) {
   return line.find("): invalid configuration") != std::string::npos ||
@@ -49,59 +45,9 @@ bool dev_shm_is_small() {
   return statvfs("/dev/shm", &room) != 0 || std::uint64_t{room.f_bavail} * room.f_frsize < kRoomyDevShm;
 }
 
-/// Before 1.17, a transport's setting is known only without its prefix, and applies to every transport that has it.
-bool knows_prefixes() {
-  unsigned major = 0;
-  unsigned minor = 0;
-  unsigned patch = 0;
-  ucp_get_version(&major, &minor, &patch);
-  return major > 1 || minor >= 17;
-}
-
-/// UCX completes a half-written zero-copy send twice if its socket then fails, which aborts or corrupts a request.
-/// Copying is as fast, in segments as large as a receiver takes.
-void copy_tcp_sends(ucp_config_t* config) {
-  if (knows_prefixes()) {
-    set_default(config, "TCP_MAX_IOV", "0");
-  } else {  // where a MAX_IOV of zero would reach cma too
-    set_default(config, "ZCOPY_THRESH", "inf");
-    if (!is_chosen("TCP_PUT_ENABLE")) set_default(config, "PUT_ENABLE", "n");
-  }
-  if (is_chosen("TCP_TX_SEG_SIZE") || is_chosen("TCP_RX_SEG_SIZE") || is_chosen("RX_SEG_SIZE")) return;
-  set_default(config, knows_prefixes() ? "TCP_TX_SEG_SIZE" : "TX_SEG_SIZE", "64k");
-}
-
-void configure(ucp_config_t* config, const UcxOptions& options, std::string unwanted) {
-  // Endpoints report a dead peer, where by default UCX would abort or hang. But in that mode UCX silently drops the
-  // shared-memory transports for TCP, 30 times slower, unless each is told that it can handle errors too.
-  set_default(config, "MM_ERROR_HANDLING", "y");
-  set_default(config, knows_prefixes() ? "CMA_MEMORY_INVALIDATE" : "MEMORY_INVALIDATE", "y");
-  copy_tcp_sends(config);
-  // Once the room in /dev/shm has fallen to a mark, as other ranks take theirs, UCX 1.22 takes private memory for its
-  // shared queues and crashes. So the mark is zero, and running out is an error.
-  if (knows_prefixes()) {
-    set_default(config, "POSIX_SHM_MIN_SIZE", "0");
-    set_default(config, "SM_ALLOC", "md");
-  }
-  if (options.single_host) {
-    set_default(config, "NET_DEVICES", "lo");
-  } else if (!options.net_devices.empty() && !is_chosen("NET_DEVICES")) {
-    set_default(config, "NET_DEVICES", options.net_devices.c_str());
-    if (!is_chosen("TLS")) set_default(config, "WARN_INVALID_CONFIG", "n");  // the list has ports that are down
-  }
-  if (options.cuda_memory) {
-    set_default(config, "RNDV_THRESH", "0");  // eager messages go through the host, in copies that block
-    // UCX would try device memory for its fragments by allocating and freeing some, which waits for the whole device.
-    if (knows_prefixes()) set_default(config, "RNDV_FRAG_MEM_TYPES", "host");
-  } else {
-    unwanted += ",cuda";  // messages between hosts' memories must never make a context on a GPU
-  }
-  if (!unwanted.empty()) set_default(config, "TLS", ('^' + unwanted.substr(1)).c_str());
-}
-
 }  // namespace
 
-Worker::Worker(const UcxOptions& options) {
+Worker::Worker(const UcxOptions& options) : can_wake_(options.single_host || !has_efa()) {
   const SignalsBlocked blocked;  // for UCX's own thread
   const std::set<int> before = open_descriptors();
   HeldLog log;
@@ -120,8 +66,11 @@ Worker::Worker(const UcxOptions& options) {
   std::erase_if(log.lines, is_about_our_defaults);
   log.print();
   check(status, "start");
-  check(ucp_worker_get_efd(handle(), &event_fd_), "create an event descriptor");
-  close_new_on_exec(before);
+  event_fds_ = close_new_on_exec(before);
+  if (!can_wake_) return;
+  int event_fd = -1;
+  check(ucp_worker_get_efd(handle(), &event_fd), "create an event descriptor");
+  event_fds_ = {event_fd};
 }
 
 /// `unwanted` are transports, each with a comma before it.
@@ -133,11 +82,11 @@ ucs_status_t Worker::start(const UcxOptions& options, const std::string& unwante
   options.cuda_memory ? read_config() : load_modules_for_host(read_config);
   if (read != UCS_OK) return read;
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config_owner(config, ucp_config_release);
-  configure(config, options, unwanted);
+  set_defaults(config, options, unwanted);
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS;
-  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  params.features = can_wake_ ? UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP : UCP_FEATURE_TAG;
   params.estimated_num_eps = static_cast<std::size_t>(options.ranks);
   ucp_context_h context = nullptr;
   if (const ucs_status_t status = ucp_init(&params, config, &context); status != UCS_OK) return status;
@@ -154,6 +103,7 @@ ucs_status_t Worker::start(const UcxOptions& options, const std::string& unwante
 
 Worker::~Worker() {
   HeldLog ignored;  // of peers that left first, and of messages that a failed call never took
+  if (flush_ != nullptr) ucp_request_free(flush_);
   close_endpoints(0);
   // Closing leaves deferred work in UCX, each step of which may defer another. UCX 1.22 can corrupt the heap if it
   // is destroyed with some left, and progress does not count all of it.
@@ -200,7 +150,8 @@ void Worker::set_peers(std::vector<Bytes> addresses) {
   for (Bytes& address : addresses) peers_.push_back({std::move(address)});
 }
 
-void Worker::connect(Peer& peer) {
+void Worker::connect(int rank) {
+  Peer& peer = peers_[static_cast<std::size_t>(rank)];
   ucp_ep_params_t params{};
   params.field_mask =
       UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -213,6 +164,30 @@ void Worker::connect(Peer& peer) {
   // Only UCX can say why it has no way to a peer. Its other complaints are about one that has died.
   if (status == UCS_ERR_UNREACHABLE) log.print();
   has_new_sockets_ = true;
+  newly_connected_.push_back(rank);
+}
+
+// Over TCP a send is complete once UCX has copied it, and the rest leaves only while this worker is progressed. Other
+// transports need nothing more of the sender, and a flush would cost them a round trip.
+bool Worker::flush() {
+  for (; !newly_connected_.empty(); newly_connected_.pop_back())
+    uses_tcp_ = uses_tcp_ || transports(newly_connected_.back()).find("tcp") != std::string::npos;
+  if (!uses_tcp_) return true;
+  if (flush_ == nullptr) {
+    ucp_request_param_t params;
+    params.op_attr_mask = 0;
+    void* const request = ucp_worker_flush_nbx(handle(), &params);
+    if (!UCS_PTR_IS_PTR(request)) return true;
+    flush_ = request;
+  }
+  if (ucp_request_check_status(flush_) == UCS_INPROGRESS) return false;
+  ucp_request_free(std::exchange(flush_, nullptr));
+  return true;
+}
+
+void Worker::settle() {
+  if (!std::exchange(has_new_sockets_, false)) return;
+  for (const int descriptor : event_fds_) close_watched_on_exec(descriptor);
 }
 
 std::string Worker::transports(int rank) const {
@@ -272,13 +247,13 @@ std::byte* Worker::attach(int rank, ByteView key) {
 }
 
 void Worker::sleep(std::chrono::milliseconds limit) {
-  if (ucp_worker_arm(handle()) != UCS_OK) {
-    // UCX has work that it cannot do yet, such as a send to a full queue, and no event will say when it can.
+  if (!can_wake_ || ucp_worker_arm(handle()) != UCS_OK) {
+    // No event will say when UCX can go on, as with a send to a full queue.
     constexpr timespec kPause{0, 200'000};
     if (ucp_worker_progress(handle()) == 0) nanosleep(&kPause, nullptr);
     return;
   }
-  pollfd event{event_fd_, POLLIN, 0};
+  pollfd event{*event_fds_.begin(), POLLIN, 0};
   poll(&event, 1, static_cast<int>(limit.count()));
 }
 

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -38,7 +39,7 @@ class Worker {
   /// Connects at first use. Null once the peer is lost.
   ucp_ep_h endpoint(int rank) {
     Peer& peer = peers_[static_cast<std::size_t>(rank)];
-    if (peer.endpoint == nullptr && !peer.lost) connect(peer);
+    if (peer.endpoint == nullptr && !peer.lost) connect(rank);
     return peer.lost ? nullptr : peer.endpoint;
   }
   /// UCX opens sockets at the first message to or from a peer. Once all operations are done, settle() keeps those
@@ -46,9 +47,11 @@ class Worker {
   void expect(int rank) {
     if (!std::exchange(peers_[static_cast<std::size_t>(rank)].heard, true)) has_new_sockets_ = true;
   }
-  void settle() {
-    if (std::exchange(has_new_sockets_, false)) close_watched_on_exec(event_fd_);
-  }
+  void settle();
+  /// Once all operations are done: whether peers will get what was sent even if this worker is never progressed again.
+  /// Until then, progress it and ask again.
+  bool flush();
+  bool may_hold_bytes() const { return uses_tcp_ || !newly_connected_.empty(); }
   bool is_lost(int rank) const { return peers_[static_cast<std::size_t>(rank)].lost; }
   std::string transports(int rank) const;
 
@@ -68,12 +71,16 @@ class Worker {
   };
 
   ucs_status_t start(const UcxOptions& options, const std::string& unwanted);
-  void connect(Peer& peer);
+  void connect(int rank);
   void close_endpoints(std::uint32_t flags) noexcept;
 
   std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucp_cleanup};
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucp_worker_destroy};
-  int event_fd_ = -1;  // the worker's
+  const bool can_wake_;      // asking for that would rule out EFA
+  std::set<int> event_fds_;  // the worker's one if it can wake; otherwise all that it opened, its transports' among them
+  std::vector<int> newly_connected_;
+  bool uses_tcp_ = false;
+  void* flush_ = nullptr;  // the request, while there is one
   bool has_new_sockets_ = false;
   bool lacks_shared_memory_ = false;
   std::vector<Peer> peers_;

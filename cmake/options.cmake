@@ -11,6 +11,9 @@ target_compile_features(dictcomm_options INTERFACE cxx_std_20)
 target_include_directories(dictcomm_options INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(dictcomm_options INTERFACE Threads::Threads cereal::cereal dictcomm_fmt)
 
+include(${CMAKE_CURRENT_LIST_DIR}/string_abi.cmake)
+target_compile_definitions(dictcomm_options INTERFACE ${abi_definition})
+
 set(flags
   -Wall -Wextra -Wpedantic -Wshadow -Wnon-virtual-dtor -Woverloaded-virtual -Wimplicit-fallthrough
   # A fused multiply-add rounds differently, so ranks on different processors would disagree.

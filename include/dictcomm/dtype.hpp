@@ -6,6 +6,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include <dictcomm/export.hpp>
+
 namespace dictcomm {
 
 /// A tensor's element type. Frames store these numbers, so new ones go last.

@@ -12,6 +12,7 @@ endfunction()
 add_install_test(FillsAPrefix install FIXTURES_SETUP installed)
 add_install_test(OutsideProjectBuildsByCMake cmake FIXTURES_REQUIRED installed)
 add_install_test(OutsideProjectBuildsByPkgConfig pkg-config FIXTURES_REQUIRED installed)
+add_install_test(AnotherStandardOrAbiIsOneError settings FIXTURES_REQUIRED installed)
 add_install_test(ExportsOnlyTheApi symbols FIXTURES_REQUIRED installed)
 
 function(add_packaging_test name)

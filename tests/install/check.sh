@@ -23,6 +23,19 @@ case $step in
     "$CXX" -std=c++20 "$consumer/main.cpp" "${flags[@]}" -o "$work/by-pkg-config"
     run_on_two_ranks "$prefix" "$work/by-pkg-config"
     ;;
+  settings)
+    # shellcheck disable=SC2162
+    read -a flags <<<"$(PKG_CONFIG_PATH=$prefix/$LIBDIR/pkgconfig pkg-config --cflags dictcomm)"
+    refuses() { # HEADER WORDS FLAGS...
+      output=$("$CXX" "${flags[@]}" "${@:3}" -fsyntax-only -x c++ - <<<"#include <dictcomm/$1>" 2>&1) &&
+        fail "$1 builds with ${*:3}"
+      [[ $(grep -c 'error:' <<<"$output") == 1 && $output == *"$2"* ]] || fail "$1 with ${*:3} gives: $output"
+    }
+    for header in dictcomm.hpp value.hpp config.hpp archive.hpp tensor.hpp options.hpp; do
+      refuses "$header" "dictcomm needs C++20" -std=c++17
+      refuses "$header" "differ in _GLIBCXX_USE_CXX11_ABI" -std=c++20 -D_GLIBCXX_USE_CXX11_ABI=0
+    done
+    ;;
   symbols)
     symbols=$("$NM" --dynamic --defined-only --demangle "$prefix/$LIBDIR/libdictcomm.so" | cut -d ' ' -f 3- |
       sed -E 's/^(typeinfo|typeinfo name|vtable) for //')

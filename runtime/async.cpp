@@ -28,17 +28,18 @@ class Submission {
   /// What is wrong with the stream goes into `refusal`, for all ranks to hear.
   Submission(const Dict& dict, Stream stream, std::string& refusal) {
     Device device;
-    if (!detail::any_tensor(dict, [&device](const Tensor& tensor) {
-          device = tensor.device();
-          return !device.is_host();
-        }))
-      return;
+    const auto is_on_device = [&device](const Tensor& tensor) {
+      device = tensor.device();
+      return !device.is_host();
+    };
     try {
+      if (!detail::any_tensor(dict, is_on_device)) return;
       detail::Gpu& gpu = detail::Gpu::open(device.index());
       detail::refuse_capture(gpu, stream);
       is_ready_ = detail::end_of(gpu.api(), stream);
     } catch (const Error& error) {
-      if (refusal.empty()) refusal = error.what();
+      // The call itself refuses a dict that is too deep to search.
+      if (refusal.empty() && !device.is_host()) refusal = error.what();
     }
   }
 

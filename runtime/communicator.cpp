@@ -1,14 +1,11 @@
-
-#include <fmt/format.h>
-
 #include <dictcomm/communicator.hpp>
 
+#include "runtime/gather_objects.hpp"
 #include "runtime/overwrite.hpp"
 #include "runtime/schema.hpp"
 #include "runtime/split.hpp"
 #include "runtime/state.hpp"
 #include "serialization/describe.hpp"
-#include "serialization/tensor_access.hpp"
 #include "transports/bootstrap/interruption.hpp"
 #include "transports/quarantine.hpp"
 
@@ -19,28 +16,6 @@ using detail::Call;
 using detail::CallKind;
 
 namespace {
-
-/// Loading runs the caller's code too, so the ranks compare notes on how it went.
-void load_objects(Call& call, const std::vector<Dict>& all, const Key& key,
-                  const std::function<void(detail::ByteView)>& load) {
-  ByteWriter fault;
-  for (int rank = 0; rank < std::ssize(all) && fault.size() == 0; ++rank) {
-    const auto& tensor = all[rank].at(key).as<Tensor>();
-    try {
-      load({detail::data_of(tensor), tensor.byte_size()});
-    } catch (const std::exception& error) {
-      fault.put(rank);
-      fault.put_text(error.what());
-    }
-  }
-  for (const detail::ByteView theirs : call.exchange().share(fault.view())) {
-    if (theirs.empty()) continue;
-    detail::ByteReader reader(theirs);
-    const int rank = reader.get<int>();
-    call.reject(Errc::invalid_argument, fmt::format("loading the object of rank {} threw: {}", rank, reader.get_text()),
-                {rank});
-  }
-}
 
 void barrier_of(Call& call) {
   call.open([](ByteWriter& /*note*/) {}, detail::concatenate);
@@ -145,27 +120,11 @@ void Communicator::broadcast_in_place(Dict& dict, int root, const GatherOptions&
   });
 }
 
-void Communicator::gather_objects(const std::type_info& type, const std::function<void(ByteWriter&)>& save,
-                                  const std::function<void(detail::ByteView)>& load, const CallOptions& options,
+void Communicator::gather_objects(detail::ObjectType type, const std::function<void(ByteWriter&)>& save,
+                                  const std::function<void(int, detail::ByteView)>& load, const CallOptions& options,
                                   CallSite site) {
-  idle_state().run({CallKind::all_gather_object, options.label}, options, site, [&](Call& call) {
-    // As a tensor under its type's name, a large object travels from where it was serialized.
-    const Key key = type.name();
-    ByteWriter bytes;
-    Dict mine;
-    const auto input = [&]() -> const Dict& {
-      save(bytes);
-      mine[key] = Tensor::view(bytes.data(), DType::u8, {bytes.size()});
-      return mine;
-    };
-    const std::vector<Dict> all = state_->gatherer.run(call, input, {});
-    if (!std::all_of(all.begin(), all.end(), [&key](const Dict& dict) { return dict.contains(key); })) {
-      const auto groups = call.poll(detail::demangle(type.name()));
-      call.reject(Errc::schema_mismatch, "the object is " + detail::contrast(groups) + "; pass one type on all ranks",
-                  detail::dissenters(groups));
-    }
-    load_objects(call, all, key, load);
-  });
+  idle_state().run({CallKind::all_gather_object, options.label}, options, site,
+                   [&](Call& call) { detail::gather_objects(call, state_->gatherer, type, save, load); });
 }
 
 Schema Communicator::agree(const Dict& dict, const CallOptions& options, CallSite site) {

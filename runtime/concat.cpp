@@ -59,6 +59,7 @@ Tensor copy_rows(std::span<const TensorRun> runs, DType dtype, const Shape& shap
 
 /// A copy that shares no storage with `value`. With no stream to come after, it waits for them all.
 Value clone(const Value& value, std::optional<Stream> stream) {
+  check_stack();
   if (value.kind() == Kind::tagged) return Value::tagged(value.tag(), clone(value.untagged(), stream));
   if (value.kind() == Kind::tensor) {
     const Device device = value.as<Tensor>().device();
@@ -78,6 +79,7 @@ Value clone(const Value& value, std::optional<Stream> stream) {
 
 Value with_tags_of(const Value& model, Value value) {
   if (model.kind() != Kind::tagged) return value;
+  check_stack();
   return Value::tagged(model.tag(), with_tags_of(model.untagged(), std::move(value)));
 }
 
@@ -174,6 +176,7 @@ struct Length {
 };
 
 bool find_first_column(const Dict& dict, Length& length) {
+  check_stack();
   for (const auto& [key, value] : dict) {
     length.path.push_back(key);
     if (kind_of(value) != Kind::dict) length.rows = row_count(value);
@@ -243,6 +246,7 @@ class Concatenation {
   }
 
   Dict join_dicts(const std::vector<const Dict*>& dicts) {
+    check_stack();
     Dict result;
     for (const Dict* holder : dicts) {
       if (holder == nullptr) continue;

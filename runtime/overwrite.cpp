@@ -20,6 +20,7 @@ bool holds_tensor(const Value& value) {
 }
 
 std::string tags_of(const Value& value) {
+  check_stack();
   return value.kind() == Kind::tagged ? quote(value.tag()) + ' ' + tags_of(value.untagged()) : "";
 }
 

@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <memory>
 
+#include "serialization/object.hpp"
+#include "serialization/stack.hpp"
 #include "serialization/value_access.hpp"
 
 namespace dictcomm::detail {
@@ -69,17 +71,22 @@ std::string describe(const Shape& shape) {
 std::string describe(DType dtype, const Shape& shape) { return std::string(name(dtype)) + describe(shape); }
 
 std::string describe(const Value& value) {
-  if (ValueAccess::is_object(value)) return "object " + demangle(std::string(value.tag().substr(kObjectTag.size())));
+  if (ValueAccess::is_object(value)) return "object " + describe_object_tag(value.tag());
   switch (value.kind()) {
     case Value::Kind::tensor:
       return describe(value.as<Tensor>().dtype(), value.as<Tensor>().shape());
     case Value::Kind::list:
       return fmt::format("list[{}]", value.as<List>().size());
     case Value::Kind::tagged:
+      check_stack();
       return describe(value.untagged()) + " tagged " + quote(value.tag());
     default:
       return std::string(name(value.kind()));
   }
+}
+
+void misread(const Value& value, std::string_view wanted) {
+  throw Error(Errc::invalid_argument, fmt::format("a value that is {} was read as {}", describe(value), wanted));
 }
 
 }  // namespace dictcomm::detail

@@ -18,4 +18,7 @@ std::string describe(const Shape& shape);               // [30,8]
 std::string describe(DType dtype, const Shape& shape);  // f32[30,8]
 std::string describe(const Value& value);               // its type: f32[30,8], list[3], string
 
+/// Throws `invalid_argument`, which names both.
+[[noreturn]] void misread(const Value& value, std::string_view wanted);
+
 }  // namespace dictcomm::detail

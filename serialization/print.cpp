@@ -47,6 +47,7 @@ std::ostream& operator<<(std::ostream& out, const Path& path) { return out << de
 std::ostream& operator<<(std::ostream& out, const Value& value) {
   using Kind = Value::Kind;
   using detail::ValueAccess;
+  detail::check_stack();
   switch (value.kind()) {
     case Kind::null:
       return out << "null";

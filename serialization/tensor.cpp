@@ -114,6 +114,11 @@ Tensor detail::readable(const Tensor& tensor) {
   return copy;
 }
 
+Tensor::Tensor() {
+  static const auto* const none = new Tensor(empty(DType::f32, {0}));
+  state_ = none->state_;
+}
+
 Tensor Tensor::empty(DType dtype, const Shape& shape, Device device) {
   const std::size_t size = checked_count(dtype, shape) * item_size(dtype);
   detail::Buffer buffer = device.is_host() ? detail::allocate_buffer(size) : hooks().allocate(size, device);

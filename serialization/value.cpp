@@ -4,10 +4,11 @@
 #include <memory>
 
 #include <dictcomm/detail/element.hpp>
-#include <dictcomm/object.hpp>
 #include <dictcomm/value.hpp>
 
 #include "serialization/describe.hpp"
+#include "serialization/object.hpp"
+#include "serialization/stack.hpp"
 #include "serialization/tensor_access.hpp"
 #include "serialization/value_access.hpp"
 
@@ -20,13 +21,9 @@ struct Value::Tagged {
 
 namespace {
 
+using detail::misread;
 using detail::ValueAccess;
 using Kind = Value::Kind;
-
-[[noreturn]] void misread(const Value& value, std::string_view wanted) {
-  throw Error(Errc::invalid_argument,
-              fmt::format("a value that is {} was read as {}", detail::describe(value), wanted));
-}
 
 /// The number in a boolean, an integer, a real or a one-element tensor, if `accept` takes its dtype.
 detail::Scalar read_number(const Value& outer, std::string_view wanted, bool (*accept)(DType)) {
@@ -48,6 +45,30 @@ bool equal_tensors(const Tensor& a, const Tensor& b) {
          std::memcmp(detail::readable(a).raw_data(), detail::readable(b).raw_data(), a.byte_size()) == 0;
 }
 
+void move_containers_out(Value& value, List& out) {
+  const auto take = [&out](Value& child) {
+    if (child.kind() >= Kind::list) out.push_back(std::move(child));
+  };
+  if (value.kind() == Kind::tagged) {
+    take(const_cast<Value&>(value.untagged()));
+  } else if (value.kind() == Kind::list) {
+    std::ranges::for_each(value.as<List>(), take);
+  } else {
+    for (Dict::Entry& entry : value.as<Dict>()) take(entry.value);
+  }
+}
+
+/// Destroys all containers inside one, in a loop.
+void flatten(Value& container) {
+  List rest;
+  move_containers_out(container, rest);
+  while (!rest.empty()) {
+    Value next = std::move(rest.back());
+    rest.pop_back();
+    move_containers_out(next, rest);
+  }
+}
+
 }  // namespace
 
 Bytes Value::text_bytes(std::string_view text) {
@@ -64,6 +85,7 @@ Value Value::tagged(std::string_view name, Value value) {
 
 // clang-format off
 void Value::copy_from(const Value& other) {
+  if (kind_ >= Kind::list) detail::check_stack();
   switch (kind_) {
     case Kind::tensor: new (&tensor_) Tensor(other.tensor_); break;
     case Kind::list: new (&list_) List(other.list_); break;
@@ -85,6 +107,7 @@ void Value::move_from(Value& other) noexcept {
 }
 
 void Value::destroy() noexcept {
+  if (kind_ >= Kind::list && detail::is_stack_low()) flatten(*this);
   switch (kind_) {
     case Kind::tensor: std::destroy_at(&tensor_); break;
     case Kind::list: std::destroy_at(&list_); break;
@@ -132,6 +155,7 @@ Value& Value::operator[](const Key& key) {
 
 bool operator==(const Value& a, const Value& b) {
   if (a.kind() != b.kind()) return false;
+  if (a.kind() >= Kind::list) detail::check_stack();
   // clang-format off
   switch (a.kind()) {
     case Kind::null: return true;
@@ -144,19 +168,6 @@ bool operator==(const Value& a, const Value& b) {
     default: return ValueAccess::bits(a) == ValueAccess::bits(b);
   }
   // clang-format on
-}
-
-Value detail::make_object(const std::type_info& type, ByteView bytes) {
-  return Value::tagged(std::string(kObjectTag) + type.name(), Bytes(bytes.begin(), bytes.end()));
-}
-
-detail::ByteView detail::object_bytes(const Value& value, const std::type_info& type) {
-  const Value* object = &value;
-  while (object->untagged().kind() == Kind::tagged) object = &object->untagged();
-  if (!ValueAccess::is_object(*object) || object->tag().substr(kObjectTag.size()) != type.name()) {
-    misread(value, demangle(type.name()));
-  }
-  return object->as<Bytes>();
 }
 
 }  // namespace dictcomm

@@ -8,10 +8,9 @@
 #include <dictcomm/detail/byte_stream.hpp>
 #include <dictcomm/value.hpp>
 
-namespace dictcomm::detail {
+#include "serialization/stack.hpp"
 
-/// An object's tag is this, then its type's name in the Itanium ABI, on which g++ and clang agree.
-inline constexpr std::string_view kObjectTag = "cereal:";
+namespace dictcomm::detail {
 
 struct ValueAccess {
   /// Of a boolean, an integer or a real.
@@ -47,6 +46,7 @@ bool any_tensor(const Container& container, const Test& test) {
   } else {
     const Value& value = bare(container);
     if (value.kind() == Value::Kind::tensor) return test(value.as<Tensor>());
+    if (value.kind() >= Value::Kind::list) check_stack();
     if (value.kind() == Value::Kind::dict) return any_tensor(value.as<Dict>(), test);
     return value.kind() == Value::Kind::list &&
            std::ranges::any_of(value.as<List>(), [&](const Value& item) { return any_tensor(item, test); });

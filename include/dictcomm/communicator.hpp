@@ -3,7 +3,6 @@
 #include <functional>
 #include <memory>
 #include <string_view>
-#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -56,18 +55,16 @@ class DICTCOMM_API Communicator {
   /// Every rank's dict, exactly as it was given, in rank order.
   [[nodiscard]] std::vector<Dict> all_gather(const Dict& dict, const GatherOptions& options = {},
                                              CallSite site = CallSite::here());
-  /// The same for any default-constructible Cereal type. Ranks that pass different types get `schema_mismatch`.
+  /// The same for any type that Cereal can make. Ranks that pass different types get `schema_mismatch`.
   template <class T>
   [[nodiscard]] std::vector<T> all_gather_object(const T& object, const CallOptions& options = {},
                                                  CallSite site = CallSite::here()) {
     std::vector<T> objects;
     const auto save = [&](detail::ByteWriter& writer) { detail::save_bytes(object, writer); };
-    const auto load = [&](detail::ByteView bytes) {
-      T loaded{};
-      detail::load_bytes(loaded, bytes);
-      objects.push_back(std::move(loaded));
+    const auto load = [&](int sender, detail::ByteView bytes) {
+      detail::load_next(objects, static_cast<std::size_t>(sender), static_cast<std::size_t>(size()), bytes);
     };
-    gather_objects(typeid(T), save, load, options, site);
+    gather_objects(detail::object_type<T>(), save, load, options, site);
     return objects;
   }
   /// Every rank's dict on `root`, and none on the others.
@@ -104,7 +101,7 @@ class DICTCOMM_API Communicator {
   void join(const CallOptions& options = {}, CallSite site = CallSite::here());
 
   /// Ends this communicator at once. Every other rank throws `peer_aborted` with this reason, from the first call that
-  /// this rank has not made, and so does any later call here. Not a collective.
+  /// this rank has not made, and so does any later call here. Not a collective, and any thread may call it at any time.
   void abort(std::string_view reason);
 
   /// Waits for the async calls. Not a collective.
@@ -119,8 +116,8 @@ class DICTCOMM_API Communicator {
   template <class T, class Job>
   Future<T> submit(Job job);
   Value reduce_one(Value number, const ReduceOptions& options, CallSite site);
-  void gather_objects(const std::type_info& type, const std::function<void(detail::ByteWriter&)>& save,
-                      const std::function<void(detail::ByteView)>& load, const CallOptions& options, CallSite site);
+  void gather_objects(detail::ObjectType type, const std::function<void(detail::ByteWriter&)>& save,
+                      const std::function<void(int, detail::ByteView)>& load, const CallOptions& options, CallSite site);
 
   std::unique_ptr<State> state_;
 };

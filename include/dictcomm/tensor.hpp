@@ -39,6 +39,9 @@ struct TensorState {
 /// An n-dimensional array. Copies share storage. Whatever does not fit throws `invalid_argument`.
 class DICTCOMM_API Tensor {
  public:
+  /// f32[0] on the host, so that a Tensor can be a member of a Cereal type.
+  Tensor();
+
   /// A host tensor that takes over `data`; one-dimensional unless a shape is given.
   template <class T>
   static Tensor from(std::vector<T> data) {

@@ -11,13 +11,13 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <typeinfo>
 #include <utility>
 #include <vector>
 
 #include <dictcomm/bytes.hpp>
 #include <dictcomm/detail/byte_stream.hpp>
 #include <dictcomm/detail/concepts.hpp>
+#include <dictcomm/detail/object_bytes.hpp>
 #include <dictcomm/export.hpp>
 #include <dictcomm/key.hpp>
 #include <dictcomm/tensor.hpp>
@@ -32,8 +32,8 @@ namespace detail {
 struct DictNode;
 class DictStorage;
 struct ValueAccess;
-/// Throws `invalid_argument` unless the value is an object of this type.
-DICTCOMM_API ByteView object_bytes(const Value& value, const std::type_info& type);
+/// Throws `invalid_argument` unless the value is an object of this type, and `corrupt_data` if it is damaged.
+DICTCOMM_API ObjectBytes object_bytes(const Value& value, ObjectType type);
 template <class T>
 T load_object(const Value& value);  // in object.hpp
 }  // namespace detail
@@ -185,9 +185,10 @@ class DICTCOMM_API Value {
     } else if constexpr (!detail::Number<T> && !detail::OneOf<T, bool, std::string>) {
       return detail::load_object<T>(*this);
     } else if (kind_ == Kind::tagged && is_object()) {  // read here, so that plain values need no Cereal
-      detail::ByteReader reader(detail::object_bytes(*this, typeid(T)));
+      const detail::ObjectBytes object = detail::object_bytes(*this, detail::object_type<T>());
+      detail::ByteReader reader(object.bytes);
       if constexpr (std::same_as<T, std::string>) {
-        return T(reader.get_text());
+        return T(detail::text_of(reader.take(object.is_version_1 ? reader.get_count() : reader.get<std::uint64_t>())));
       } else if constexpr (std::same_as<T, bool>) {
         return reader.get_enum(true);
       } else {
@@ -203,6 +204,10 @@ class DICTCOMM_API Value {
       return static_cast<T>(kind_ == Kind::real ? std::bit_cast<double>(bits_) : read_real());
     }
   }
+
+  /// Loads what was given to object() into an object of the caller's, for a type with no default constructor.
+  template <class T>
+  void load_into(T& object) const;
 
   /// Indexes a dict; a null value becomes one first.
   Value& operator[](const Key& key);

@@ -26,6 +26,7 @@ std::vector<Tensor> views_of(const Buffer& packed, TensorList tensors, Device de
 }
 
 void find_tensors(Value& value, bool on_host, std::vector<Value*>& found) {
+  check_stack();
   const Value::Kind kind = bare(value).kind();
   if (kind == Value::Kind::tensor && value.as<Tensor>().device().is_host() == on_host) found.push_back(&value);
   if (kind == Value::Kind::dict) detail::find_tensors(value.as<Dict>(), on_host, found);

@@ -20,7 +20,7 @@ enum class Mode : std::uint8_t {
   whole,      ///< a frame
   in_parts,   ///< its counts and its structure, from which the lengths follow, so that insertions get past them
   from_peer,  ///< the same, read as between ranks
-  object
+  object      ///< of version 1, which has no checksum before Cereal reads it
 };
 
 struct Checkpoint {
@@ -109,8 +109,33 @@ void run(ByteView input) {
       return read_from_peer(assemble(reader));
     case Mode::object:
       Checkpoint checkpoint;
-      return detail::load_bytes(checkpoint, reader.rest());
+      return detail::load_bytes(checkpoint, {reader.rest(), true});
   }
+}
+
+/// In version 1, by hand, as nothing writes that any more.
+void write_checkpoint(ByteWriter& out, bool is_full) {
+  constexpr std::uint32_t kFirstTime = 1U << 31;
+  out.put(3);
+  out.put(true);
+  out.put_text("note");
+  out.put_count(1);
+  out.put_text("loss");
+  out.put_count(2);
+  out.put(std::array{1.F, 2.F});
+  out.put_count(2);
+  out.put(std::array{true, false, false});  // `frozen`, and that `extra` is not empty
+  out.put(0.5);
+  out.put_count(is_full ? 3 : 0);
+  if (is_full) {
+    out.put(kFirstTime | 1);
+    out.put_text("dictcomm::test::ConstantSchedule");
+    out.put(kFirstTime | 1);
+    out.put(0.1);
+    out.put(std::array{1U, 1U, 0U});  // the same one again, and a null
+  }
+  out.put(is_full);
+  if (is_full) write_checkpoint(out, false);
 }
 
 std::vector<Bytes> seeds() {
@@ -130,17 +155,9 @@ std::vector<Bytes> seeds() {
     for (const Mode mode : {Mode::in_parts, Mode::from_peer}) all.push_back(take_apart(mode, dict));
   }
 
-  const auto shared = std::make_shared<test::ConstantSchedule>(0.1);
-  Checkpoint checkpoint;
-  checkpoint.progress.note = "note";
-  checkpoint.progress.curves["loss"] = {1, 2};
-  checkpoint.frozen = {true, false};
-  checkpoint.extra = 0.5;
-  checkpoint.schedules = {shared, std::make_shared<test::WarmUpSchedule>(5), shared, nullptr};
-  checkpoint.previous = std::make_unique<Checkpoint>();
-  for (const Checkpoint* each : {&checkpoint, checkpoint.previous.get()}) {
+  for (const bool is_full : {false, true}) {
     ByteWriter object;
-    detail::save_bytes(*each, object);
+    write_checkpoint(object, is_full);
     all.push_back(seed(static_cast<unsigned>(Mode::object), object.view()));
   }
   return all;

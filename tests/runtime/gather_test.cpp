@@ -191,5 +191,33 @@ TEST(GatherObject, AnObjectThatCannotBeLoadedIsItsSendersFault) {
                   "bad id");
 }
 
+struct LoadsOnlyOnSomeRanks {
+  template <class Archive>
+  void serialize(Archive& /*archive*/) {
+    if (Archive::is_loading::value && is_last()) throw 7;  // NOLINT(*-exception-baseclass)
+  }
+};
+
+TEST(GatherObject, ARankThatCannotLoadWhatOthersCanIsNamed) {
+  EXPECT_ALL_FAIL(world().all_gather_object(LoadsOnlyOnSomeRanks{}), Errc::invalid_argument, Ranks{last_rank()},
+                  "on rank " + std::to_string(last_rank()) + ", loading the object of rank 0 threw");
+}
+
+TEST(Gather, ADictTooDeepForTheStackIsRefusedByEveryCall) {
+  Dict deep;
+  for (int level = 0; is_last() && level < 300'000; ++level) {
+    Dict outer;
+    outer[0] = std::move(deep);
+    deep = std::move(outer);
+  }
+  EXPECT_ALL_FAIL(world().all_gather(deep), Errc::limit_exceeded, Ranks{last_rank()}, "nested");
+  EXPECT_ALL_FAIL(world().broadcast_in_place(deep, 0), Errc::limit_exceeded, Ranks{last_rank()}, "nested");
+  EXPECT_ALL_FAIL(world().all_reduce_in_place_async(deep).get(), Errc::limit_exceeded, Ranks{last_rank()}, "nested");
+  if (is_last()) {
+    EXPECT_ERROR(concat(std::span(&deep, 1)), Errc::limit_exceeded, "nested");
+    EXPECT_ERROR(merge(std::span(&deep, 1)), Errc::limit_exceeded, "nested");
+  }
+}
+
 }  // namespace
 }  // namespace dictcomm::test

@@ -1,6 +1,17 @@
 add_executable(dictcomm_serialization_tests frame_test.cpp object_test.cpp value_test.cpp)
 target_link_libraries(dictcomm_serialization_tests
   PRIVATE dictcomm_serialization dictcomm_test_support dictcomm_xxhash GTest::gtest_main)
-target_compile_definitions(dictcomm_serialization_tests PRIVATE SAMPLE_FRAME="${CMAKE_CURRENT_SOURCE_DIR}/version_1.hex")
+target_compile_definitions(dictcomm_serialization_tests PRIVATE SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/")
 target_precompile_headers(dictcomm_serialization_tests REUSE_FROM dictcomm_test_support)
 add_test(NAME Serialization COMMAND dictcomm_serialization_tests)
+
+add_library(dictcomm_test_foreign SHARED foreign.cpp)
+target_link_libraries(dictcomm_test_foreign PRIVATE dictcomm_options)
+target_compile_options(dictcomm_test_foreign PRIVATE -O0)
+
+add_executable(dictcomm_cereal_tests cereal_test.cpp stored_objects_test.cpp)
+target_compile_definitions(dictcomm_cereal_tests PRIVATE SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/")
+target_link_libraries(dictcomm_cereal_tests PRIVATE dictcomm dictcomm_test_foreign dictcomm_test_support GTest::gtest_main)
+# Cereal's registries are shared between libraries only where their symbols are visible.
+set_target_properties(dictcomm_test_foreign dictcomm_cereal_tests PROPERTIES CXX_VISIBILITY_PRESET default)
+add_test(NAME Cereal COMMAND dictcomm_cereal_tests)

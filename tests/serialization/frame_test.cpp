@@ -3,9 +3,9 @@
 #include <sys/resource.h>
 
 #include <cstring>
-#include <fstream>
 
 #include "serialization/hash.hpp"
+#include "tests/serialization/samples.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/elements.hpp"
 #include "tests/support/random_values.hpp"
@@ -33,15 +33,6 @@ Dict sample() {
           {"tensors", tensors}};
 }
 
-Bytes stored_sample() {
-  std::ifstream file(SAMPLE_FRAME);
-  Bytes frame;
-  for (char digits[3] = {}; file >> digits[0] >> digits[1];) {
-    frame.push_back(static_cast<std::byte>(std::stoi(digits, nullptr, 16)));
-  }
-  return frame;
-}
-
 // Gives a damaged frame the checksum that a faulty writer would have given it.
 void reseal(Bytes& frame) {
   const std::uint64_t checksum = detail::hash_bytes(std::span(frame).subspan(offsetof(FrameHeader, structure_bytes)));
@@ -59,8 +50,8 @@ Dict nested(int levels) {
 }
 
 TEST(Frame, TheStoredSampleOfVersion1IsReadAndWritten) {
-  EXPECT_IDENTICAL(decode(stored_sample()), sample());
-  EXPECT_EQ(encode_frame(sample()), stored_sample());
+  EXPECT_IDENTICAL(decode(read_sample("version_1.hex")), sample());
+  EXPECT_EQ(encode_frame(sample()), read_sample("version_1.hex"));
 }
 
 TEST(Frame, RandomDictsComeBackExactly) {

@@ -65,6 +65,15 @@ TEST(Object, BytesThatAreCutShortOrTooLongAreCorrupt) {
   }
 }
 
+TEST(Object, AnyBitFlippedIsCorrupt) {
+  const Value whole = Value::object(Progress{3, true, "note", {{"loss", {1, 2}}}});
+  for (std::size_t bit = 0; bit < 8 * whole.as<Bytes>().size(); ++bit) {
+    Value damaged = whole;
+    damaged.as<Bytes>()[bit / 8] ^= std::byte{1} << bit % 8;
+    EXPECT_ERROR(damaged.as<Progress>(), Errc::corrupt_data) << bit;
+  }
+}
+
 TEST(Object, AFalseSizeOrBoolIsCorrupt) {
   Value numbers = Value::object(std::vector<double>{});
   numbers.as<Bytes>().assign(8, std::byte{0xff});

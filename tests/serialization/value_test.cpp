@@ -3,6 +3,7 @@
 #include <cmath>
 #include <complex>
 #include <sstream>
+#include <thread>
 
 #include "tests/support/checks.hpp"
 #include "tests/support/elements.hpp"
@@ -220,6 +221,36 @@ TEST(Tensor, WhatDoesNotFitIsRefused) {
   EXPECT_ERROR(Tensor::view(static_cast<void*>(nullptr), DType::f32, {2}), bad, "null");
   EXPECT_ERROR(Tensor::view(data, DType::f32, {4}).data<double>(), bad, "f32[4]", "f64");
   EXPECT_ERROR(Tensor::view(data, DType::f32, {2}, {2}).data<float>(), bad, "contiguous");
+}
+
+TEST(Value, NoDepthOfNestingOverflowsTheStack) {
+  const std::vector<std::function<Value(Value)>> wrappers{
+      [](Value inner) { return Value::tagged("t", std::move(inner)); },
+      [](Value inner) {
+        List outer(2);
+        outer[1] = std::move(inner);
+        return outer;
+      },
+      [](Value inner) {
+        Dict outer;
+        outer[0] = std::move(inner);
+        return outer;
+      }};
+  const auto test = [&wrappers](std::size_t way) {
+      const auto owner = std::make_shared<float>();
+      Value deep = Tensor::view(owner.get(), DType::f32, {}, {}, {}, owner);
+      for (std::size_t level = 0; level < 300'000; ++level) deep = wrappers[way < 3 ? way : level % 3](std::move(deep));
+      const Value& same = deep;
+      EXPECT_ERROR(Value(deep), Errc::limit_exceeded, "nested");
+      if (way != 0) {  // the compiler makes a loop of comparing tags
+        EXPECT_ERROR(deep == same, Errc::limit_exceeded, "nested");
+      }
+      EXPECT_ERROR(std::ostringstream() << deep, Errc::limit_exceeded, "nested");
+      deep = nullptr;
+      EXPECT_EQ(owner.use_count(), 1);
+  };
+  for (std::size_t way = 0; way < wrappers.size(); ++way) test(way);
+  std::thread(test, 3).join();
 }
 
 }  // namespace

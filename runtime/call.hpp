@@ -92,6 +92,23 @@ class Call {
     open([&attempt](ByteWriter& /*note*/) { attempt(); }, concatenate);
   }
 
+  /// Runs `allocate()`. If that may take much memory, which all ranks must judge alike by `bytes`, a vote follows, so that
+  /// running out is recoverable. Tells whether it did.
+  template <class Allocate>
+  bool find_room(std::uint64_t bytes, Allocate&& allocate) {
+    bool has_room = true;
+    try {
+      allocate();
+    } catch (const std::bad_alloc&) {
+      if (!is_much(bytes)) throw;
+      has_room = false;
+    }
+    if (is_much(bytes)) vote([has_room] { has_room ? void() : throw std::bad_alloc(); });
+    return is_much(bytes);
+  }
+  /// Whether a round costs little beside moving this many bytes.
+  bool is_much(std::uint64_t bytes) const { return bytes >= exchange_.settings().piece_bytes; }
+
   /// For a call of join(), before open(): takes on the identity of the others' call, unless all have joined.
   const CallIdentity& follow();
   bool has_joined() const { return has_joined_; }

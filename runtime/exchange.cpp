@@ -156,7 +156,8 @@ void Exchange::wait() {
   while (spins < spins_ && world_.transport->progress() != Progress::done) ++spins;
   if (spins == spins_) wait_slowly();
   // Such a read succeeds even after the peer's call has thrown, and gives whatever lies there by then.
-  if (std::exchange(reads_peer_memory_, false) && world_.watch->has_withdrawal()) throw world_.watch->failure();
+  if (std::exchange(reads_peer_memory_, false) && world_.watch && world_.watch->has_withdrawal())
+    throw world_.watch->failure();
 }
 
 void Exchange::wait_slowly() {

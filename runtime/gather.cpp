@@ -38,6 +38,8 @@ std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& 
                       fmt::format("the root {} is not a rank from 0 to {}", root, exchange.size() - 1));
         }
         note.put(static_cast<std::uint8_t>(options.place));
+        note.put_count(exchange.world().settings.own_max_bytes);
+        note.put_count(exchange.world().settings.own_max_entries);
         gives(call, exchange.rank()) ? describe(call, input(), note) : note.put_count(0);
         if (options.place == Place::device && receives(call, exchange.rank()) && devices_.gpu() == nullptr) {
           throw Error(Errc::invalid_argument,
@@ -50,38 +52,64 @@ std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& 
           own = read_frame(whole_frame_, {exchange.settings().max_depth, {}, Origin::this_host});
       });
   read_offers(call, payloads);
+  check_limits(call);
+  try {
+    std::vector<Dict> dicts = move_all(call, options, own);
+    offers_.clear();
+    return dicts;
+  } catch (...) {
+    if (call.was_rejected()) offers_.clear();  // otherwise a transfer may still be using their memory
+    throw;
+  }
+}
 
+std::vector<Dict> Gatherer::move_all(Call& call, const GatherOptions& options, std::optional<Dict>& own) {
+  Exchange& exchange = call.exchange();
+  std::uint64_t following_frame_bytes = 0;
+  std::uint64_t host_tensor_bytes = 0;
+  for (const Offer& offer : offers_) {
+    following_frame_bytes += offer.frame_bytes - offer.frame.size();
+    host_tensor_bytes += offer.detached_bytes - offer.device_bytes;
+  }
   const auto any = [this](auto has) { return std::any_of(offers_.begin(), offers_.end(), has); };
-  const bool frames_follow = any([](const Offer& offer) { return offer.frame.size() != offer.frame_bytes; });
-  const bool tensors_follow = any([](const Offer& offer) { return offer.detached_bytes != offer.device_bytes; });
   const bool any_on_device = any([](const Offer& offer) { return offer.device_tensors != 0; });
   const bool any_to_place = any([any_on_device](const Offer& offer) {
     return offer.place == Place::device || (offer.place == Place::host && any_on_device);
   });
+  if (any_on_device || call.is_much(following_frame_bytes)) keep_frames();
   if (any_on_device) make_room_on_device(call, options);
-  if (frames_follow) move_frames(call);
+  if (following_frame_bytes != 0) {
+    call.find_room(following_frame_bytes, [&] { make_room_for_frames(call); });
+    move_blocks(call, [] {});
+  }
   std::vector<Dict> dicts;
-  if (receives(call, exchange.rank())) {
+  const bool has_voted = call.find_room(following_frame_bytes + host_tensor_bytes, [&] {
+    if (!receives(call, exchange.rank())) return;
     dicts.reserve(offers_.size());
     for (int rank = 0; rank < exchange.size(); ++rank) {
       if (gives(call, rank)) dicts.push_back(rank == exchange.rank() && own ? std::move(*own) : read(call, rank));
     }
-  }
-  if (tensors_follow) move_detached(call);
+  });
+  if (host_tensor_bytes != 0) move_detached(call);
   if (any_on_device) move_device_tensors(call);
   // UCX reads large messages from the sender's memory. Had it given up and reused that, they would be wrong, so none is
   // trusted until its sender confirms that it was still in the call.
-  if ((frames_follow || tensors_follow) && !exchange.is_mapped()) exchange.synchronise();
+  const bool is_unconfirmed = host_tensor_bytes != 0 || (following_frame_bytes != 0 && !has_voted);
+  if (is_unconfirmed && !exchange.is_mapped()) exchange.synchronise();
+  if (!any_to_place) return dicts;
   offers_.clear();
-  if (any_to_place) call.vote([&] { place(dicts, options); });
+  call.vote([&] { place(dicts, options); });
   return dicts;
 }
 
 void Gatherer::describe(const Call& call, const Dict& dict, ByteWriter& note) {
   const Exchange& exchange = call.exchange();
   const SharedSettings& settings = exchange.settings();
-  writer_.plan(dict, {settings.max_depth, detach_bytes(settings), settings.max_entries, settings.max_bytes,
-                      !stays_in_memory(exchange)});
+  // Only the root of a gather holds more than its own.
+  const Settings& own = exchange.world().settings;
+  const bool is_gather = call.identity().kind == CallKind::gather;
+  writer_.plan(dict, {settings.max_depth, detach_bytes(settings), is_gather ? own.own_max_entries : settings.max_entries,
+                      is_gather ? own.own_max_bytes : settings.max_bytes, !stays_in_memory(exchange)});
   host_tensors_.clear();
   device_tensors_.clear();
   for (const Tensor* tensor : writer_.detached()) {
@@ -90,7 +118,7 @@ void Gatherer::describe(const Call& call, const Dict& dict, ByteWriter& note) {
   }
   // What rides reaches every rank, which in a large world is too high a price for what only the root wants.
   const bool rides =
-      writer_.size() <= exchange.ride_bytes() && (exchange.is_direct() || call.identity().kind != CallKind::gather);
+      writer_.size() <= exchange.ride_bytes() && (exchange.is_direct() || !is_gather);
   note.put_count(writer_.size());
   note.put_count(writer_.detached_bytes());
   note.put_count(writer_.entries());
@@ -109,49 +137,67 @@ void Gatherer::read_offers(Call& call, std::span<const ByteView> payloads) {
     for (ByteReader reader(payload); reader.left() != 0;) {
       Offer& offer = offers_.emplace_back();
       offer.place = reader.get_enum(Place::device);
+      offer.max_bytes = reader.get_count();
+      offer.max_entries = reader.get_count();
       offer.frame_bytes = reader.get_count();
       if (offer.frame_bytes == 0) continue;
       offer.detached_bytes = reader.get_count();
       offer.entries = reader.get_count();
       offer.device_tensors = reader.get_count();
       offer.device_bytes = reader.get_count();
-      if (offer.device_bytes > offer.detached_bytes) throw_corrupt("a rank announced impossible sizes");
+      if (offer.device_bytes > offer.detached_bytes || std::max(offer.frame_bytes, offer.detached_bytes) > INT64_MAX)
+        throw_corrupt("a rank announced impossible sizes");
       if (reader.get_enum(true)) offer.frame = reader.take(offer.frame_bytes);
     }
   }
   if (std::ssize(offers_) != call.exchange().size()) throw_corrupt("a message does not speak for all ranks");
+}
 
-  const auto check = [&](std::uint64_t limit, const char* unit, auto amount) {
+/// Each rank needs room for what it gives, and for what all give if it receives.
+void Gatherer::check_limits(Call& call) const {
+  const auto check = [&](std::uint64_t Offer::*limit, const char* unit, auto amount) {
     std::uint64_t total = 0;
     std::uint64_t largest = 0;
     for (const Offer& offer : offers_) {
       total += std::min(amount(offer), UINT64_MAX - total);
       largest = std::max(largest, amount(offer));
     }
-    if (total <= limit) return;
-    std::vector<int> ranks;
-    for (int rank = 0; rank < std::ssize(offers_); ++rank) {
-      if (amount(offers_[rank]) == largest || amount(offers_[rank]) > limit) ranks.push_back(rank);
+    for (int holder = 0; holder < std::ssize(offers_); ++holder) {
+      const std::uint64_t room = offers_[holder].*limit;
+      if (!receives(call, holder) && amount(offers_[holder]) > room) {
+        call.reject(Errc::limit_exceeded,
+                    fmt::format("rank {2} gives {0} {1}, and its max_{1} is {3}", amount(offers_[holder]), unit, holder,
+                                room),
+                    {holder});
+      }
+      if (!receives(call, holder) || total <= room) continue;
+      std::vector<int> ranks;
+      for (int rank = 0; rank < std::ssize(offers_); ++rank) {
+        if (amount(offers_[rank]) == largest || amount(offers_[rank]) > room) ranks.push_back(rank);
+      }
+      call.reject(Errc::limit_exceeded,
+                  fmt::format("the ranks give {0} {1}, most of all {2}, and max_{1} is {3} on rank {4}", total, unit,
+                              rank_list(ranks), room, holder),
+                  ranks);
     }
-    call.reject(Errc::limit_exceeded,
-                fmt::format("the ranks give {0} {1}, most of all {2}, and max_{1} is {3}", total, unit,
-                            rank_list(ranks), limit),
-                ranks);
   };
-  const SharedSettings& settings = call.exchange().settings();
-  check(settings.max_bytes, "bytes", [](const Offer& offer) { return offer.frame_bytes + offer.detached_bytes; });
-  check(settings.max_entries, "entries", [](const Offer& offer) { return offer.entries; });
+  check(&Offer::max_bytes, "bytes", [](const Offer& offer) { return offer.frame_bytes + offer.detached_bytes; });
+  check(&Offer::max_entries, "entries", [](const Offer& offer) { return offer.entries; });
+}
+
+/// Lets the frames that rode in the notes outlast a further round.
+void Gatherer::keep_frames() {
+  for (Offer& offer : offers_) {
+    if (offer.frame.empty()) continue;
+    offer.buffer = allocate_buffer(offer.frame_bytes);
+    std::ranges::copy(offer.frame, offer.buffer.get());
+    offer.frame = {offer.buffer.get(), offer.frame_bytes};
+  }
 }
 
 /// Packs this rank's device tensors, with one kernel, and finds room for the others'. If a rank cannot, all fail.
 void Gatherer::make_room_on_device(Call& call, const GatherOptions& options) {
   const int me = call.exchange().rank();
-  for (Offer& offer : offers_) {
-    if (offer.frame.empty()) continue;
-    offer.buffer = allocate_buffer(offer.frame_bytes);  // as the notes in which the frames rode are about to go
-    std::ranges::copy(offer.frame, offer.buffer.get());
-    offer.frame = {offer.buffer.get(), offer.frame_bytes};
-  }
   devices_.link(call, options.stream);
   std::vector<Memory> rooms(offers_.size());
   call.vote([&] {
@@ -174,7 +220,8 @@ void Gatherer::make_room_on_device(Call& call, const GatherOptions& options) {
   for (std::size_t rank = 0; rank < offers_.size(); ++rank) offers_[rank].packed = std::move(rooms[rank]);
 }
 
-void Gatherer::move_frames(const Call& call) {
+/// For those that did not ride. This rank's own is written too.
+void Gatherer::make_room_for_frames(const Call& call) {
   const int me = call.exchange().rank();
   for (int rank = 0; rank < std::ssize(offers_); ++rank) {
     Offer& offer = offers_[rank];
@@ -184,7 +231,6 @@ void Gatherer::move_frames(const Call& call) {
     offer.blocks.push_back({{offer.buffer.get(), offer.frame_bytes}, offer.buffer});
     if (rank == me) writer_.write(offer.buffer.get());
   }
-  move_blocks(call, [] {});
 }
 
 Dict Gatherer::read(const Call& call, int rank) {

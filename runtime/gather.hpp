@@ -1,5 +1,6 @@
 #pragma once
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include <dictcomm/options.hpp>
@@ -31,6 +32,8 @@ class Gatherer {
     std::uint64_t entries = 0;
     std::uint64_t device_tensors = 0;
     std::uint64_t device_bytes = 0;  // of them all, packed; part of `detached_bytes`
+    std::uint64_t max_bytes = 0;     // its own limits
+    std::uint64_t max_entries = 0;
     Place place = Place::as_sent;    // for what it receives
     Memory packed;                   // where they are on this rank
     ByteView frame;                  // from the start if it rides with the header
@@ -40,8 +43,11 @@ class Gatherer {
 
   void describe(const Call& call, const Dict& dict, ByteWriter& note);
   void read_offers(Call& call, std::span<const ByteView> payloads);
+  void check_limits(Call& call) const;
+  std::vector<Dict> move_all(Call& call, const GatherOptions& options, std::optional<Dict>& own);
+  void keep_frames();
   void make_room_on_device(Call& call, const GatherOptions& options);
-  void move_frames(const Call& call);
+  void make_room_for_frames(const Call& call);
   Dict read(const Call& call, int rank);
   void move_detached(const Call& call);
   void move_device_tensors(const Call& call);

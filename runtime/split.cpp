@@ -72,6 +72,7 @@ void split(Call& call, int color, const Timeout& timeout, std::optional<int> dev
   world.settings = parent.settings;
   world.settings.connect_timeout = timeout.value_or(parent.settings.timeout);
   if (device) world.settings.device = device;
+  world.settings.pool_bytes.reset();  // a later connect() may have set another
   world.warn = parent.warn;
   world.interrupted = parent.interrupted;
   world.journal = parent.journal ? parent.journal->for_group(color) : nullptr;

@@ -5,7 +5,7 @@ namespace dictcomm {
 using detail::Call;
 using detail::CallKind;
 
-Communicator::State::State(detail::World world) : exchange(std::move(world)) {
+Communicator::State::State(detail::World world) : pool_use(world), exchange(std::move(world)) {
   if (const auto& journal = exchange.world().journal) journal->connected(exchange.world(), exchange.stats());
 }
 
@@ -19,11 +19,12 @@ detail::CallIdentity Communicator::State::identity_of(const ReduceOptions& optio
 }
 
 void Communicator::State::abort(const Error& why) {
-  if (is_aborted) return;
-  abort_reason = why;
-  is_aborted = true;
-  // The messages of its last call may still be on their way, so the links stay until it is destroyed.
-  if (const auto& watch = exchange.world().watch) watch->leave(why);
+  std::call_once(aborting, [&] {
+    abort_reason = why;
+    is_aborted = true;
+    // A call may be running on another thread. It hears of this from the watch, and closes the links itself.
+    if (const auto& watch = exchange.world().watch) watch->leave(why);
+  });
 }
 
 void Communicator::State::rethrow(Call& call) {

@@ -3,12 +3,14 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include <dictcomm/communicator.hpp>
 
 #include "runtime/call_queue.hpp"
 #include "runtime/gather.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/reduce/all_reduce.hpp"
 
 namespace dictcomm {
@@ -53,11 +55,12 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
     return gatherer.run(call, input, options);
   }
 
-  /// Tells the other ranks that this one makes no more calls. Any thread may call it, once.
+  /// Tells the other ranks that this one makes no more calls. Any thread may call it; the first reason stands.
   void abort(const Error& why);
   bool is_forked() const { return forks != detail::fork_count(); }
   std::string name() const { return exchange.world().name({exchange.rank()}); }
 
+  detail::PoolUse pool_use;  // first, so that it goes last
   detail::Exchange exchange;
   detail::ByteWriter note;
   detail::Devices devices{exchange};
@@ -66,6 +69,7 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   std::optional<Error> failure;
   std::optional<Error> abort_reason;  // written before is_aborted, and never again
   std::atomic<bool> is_aborted = false;
+  std::once_flag aborting;
   const std::shared_ptr<std::atomic<bool>> has_warned_of_failure =
       std::make_shared<std::atomic<bool>>();  // futures share it
   const unsigned forks = detail::fork_count();

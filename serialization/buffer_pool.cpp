@@ -12,20 +12,27 @@ namespace dictcomm::detail {
 namespace {
 
 constexpr std::size_t kSmallestPooled = std::size_t{32} << 10;
-constexpr std::size_t kPoolBytes = std::size_t{1} << 30;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 
 BlockCache& pool() {
   // Never destroyed, since a tensor in a static variable may outlive any other.
   static BlockCache* const cache = [] {
     pthread_atfork([] { pool().mutex().lock(); }, [] { pool().mutex().unlock(); }, [] { pool().mutex().unlock(); });
-    return new BlockCache(kPoolBytes, [](BlockCache::Block block) { munmap(block.data(), block.size()); });
+    return new BlockCache(kHostPoolBytes, [](BlockCache::Block block) { munmap(block.data(), block.size()); });
   }();
   return *cache;
 }
 
 std::byte* map_pages(std::size_t size) {
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  // The idle buffers do not fit what is wanted now. They stay, but a kernel that is short of memory may take their
+  // pages, where it would otherwise kill the process.
+  pool().visit_new([](BlockCache::Block block) { madvise(block.data(), block.size(), MADV_FREE); });
+  const auto map = [size] { return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); };
+  void* data = map();
+  if (data == MAP_FAILED) {
+    pool().clear();
+    data = map();
+  }
   if (data == MAP_FAILED) throw std::bad_alloc();
   if (size >= kHugePage) madvise(data, size, MADV_HUGEPAGE);
   return static_cast<std::byte*>(data);
@@ -45,5 +52,9 @@ Buffer allocate_buffer(std::size_t size) {
   std::byte* idle = pool().take(size);
   return {idle != nullptr ? idle : map_pages(size), [size](std::byte* data) { pool().give({data, size}); }};
 }
+
+void set_host_pool_bytes(std::size_t bytes) { pool().set_cap(bytes); }
+
+void clear_host_pool() { pool().clear(); }
 
 }  // namespace dictcomm::detail

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <dictcomm/bytes.hpp>
+#include <dictcomm/export.hpp>
 
 namespace dictcomm {
 
@@ -43,7 +44,8 @@ struct Config {
   Timeout connect_timeout{};  ///< DICTCOMM_CONNECT_TIMEOUT: the deadline of connect(); `timeout`
   std::string token{};        ///< DICTCOMM_TOKEN: the rendezvous admits only ranks that give the same one
 
-  // Limits, checked before allocating. Where ranks differ, the smallest applies on all.
+  // Limits, checked before allocating. Where ranks differ, the smallest applies on all; but in gather(),
+  // the others' values count only against the root's.
   std::optional<std::uint64_t> max_depth{};    ///< DICTCOMM_MAX_DEPTH: levels of nesting; 128
   std::optional<std::uint64_t> max_entries{};  ///< DICTCOMM_MAX_ENTRIES: values in one call; 100 million
   std::optional<std::uint64_t> max_bytes{};    ///< DICTCOMM_MAX_BYTES: bytes in one call; the host's or cgroup's memory
@@ -69,6 +71,15 @@ struct Config {
   /// throws `bootstrap`, and a call ends the communicator with `peer_aborted`. It must not throw, and may call only
   /// abort().
   std::function<bool()> interrupted{};
+
+  /// DICTCOMM_POOL_BYTES: the most that freed buffers may hold, on the host and on each device. The pools belong to the
+  /// process, so the last value given applies. By default 1 GiB, or a quarter of this rank's share of the memory if
+  /// that is less; and 512 MiB on a device.
+  std::optional<std::uint64_t> pool_bytes{};
 };
+
+/// Gives back the freed buffers that this process keeps for later calls, on the host and on devices. Any thread may
+/// call it at any time. It waits for no kernel, so results that one may still be using are left.
+DICTCOMM_API void release_memory();
 
 }  // namespace dictcomm

@@ -45,6 +45,15 @@ void Reducer::run(Call& call, const Dict& input, const ReduceOptions& options, D
   const Survey::Request mine{
       input, options, exchange.settings(), in_place, exchange.is_direct(), exchange.ride_bytes()};
   Ledger& ledger = ledgers_.attach(contributions);
+  try {
+    reduce(call, mine, output, ledger);
+  } catch (...) {
+    if (call.was_rejected()) survey_.clear();  // otherwise a transfer may still be reading its copies
+    throw;
+  }
+}
+
+void Reducer::reduce(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger) {
   if (attempt(call, mine, output, ledger)) return;
   negotiate(call, mine);
   if (!attempt(call, mine, output, ledger)) throw_corrupt("a rank's keys changed during the call");
@@ -79,8 +88,27 @@ bool Reducer::attempt(Call& call, const Survey::Request& mine, Dict& output, Led
   }
   tally_.read(*table_, notes, absent_is_zero);
   if ((tally_.flags() & NoteHead::kNewKeys) != 0) return false;
-  finish_generally(call, notes, mine, output, ledger);
+  if (mine.in_place && mine.holders == nullptr && (tally_.flags() & NoteHead::kTies) != 0 && types_differ()) {
+    reduce_with_other_ties(call, mine, output, ledger);
+  } else {
+    finish_generally(call, notes, mine, output, ledger);
+  }
   return true;
+}
+
+bool Reducer::types_differ() const {
+  return std::ranges::any_of(tally_.order(), [this](std::uint32_t position) {
+    return (tally_.cell(position).facts.flags & Facts::kTypesDiffer) != 0;
+  });
+}
+
+/// A tensor with several keys is reduced under one of them, which some rank that lacks the others may not have.
+void Reducer::reduce_with_other_ties(Call& call, Survey::Request mine, Dict& output, Ledger& ledger) {
+  Survey::Holders holders;
+  for (const std::uint32_t position : tally_.order())
+    holders[tally_.cell(position).node->hash] = tally_.cell(position).facts.holders;
+  mine.holders = &holders;
+  reduce(call, mine, output, ledger);
 }
 
 /// Other ranks may be in finish_generally(), so this takes the rounds that it would.
@@ -99,18 +127,22 @@ void Reducer::finish_generally(Call& call, std::span<const ByteView> notes, cons
   const bool in_place = mine.in_place;
   const bool absent_is_zero = options.missing == Missing::zero;
   tally_.check_stage(exchange.is_direct());
-  const bool any_on_device = check(call, options);
+  const auto [any_on_device, new_bytes] = check(call, options);
   ResultBuilder::Request request{tally_,         survey_.held(),  in_place,
                                  absent_is_zero, exchange.rank(), call.active_ranks()};
   std::optional<Queue> queue = any_on_device ? prepare_device(call, notes, options, request) : std::nullopt;
   if (queue) request.queue = &*queue;
 
   Findings findings;
-  const bool numbers_finite = builder_.build(request, output, ledger, findings);
+  bool numbers_finite = true;
+  // Tensors that rode are small, and would not outlast a vote.
+  call.find_room((tally_.flags() & NoteHead::kTensorsFollow) != 0 ? new_bytes : 0,
+                 [&] { numbers_finite = builder_.build(request, output, ledger, findings); });
   const bool findings_shared = builder_.jobs().empty() || reduce_tensors(exchange, request.queue, findings);
   if (!numbers_finite || !findings_shared) vote(exchange, findings);
   builder_.finish(tally_, ledger, findings);
   survey_.clear();
+  if ((tally_.flags() & NoteHead::kNewRules) != 0) rules_.warn_of_strays(call, options.rules, tally_);
 
   if (!findings.overflows.empty()) {
     const Cell& cell = tally_.cell(*findings.overflows.begin());
@@ -125,7 +157,7 @@ void Reducer::finish_generally(Call& call, std::span<const ByteView> notes, cons
 
 void Reducer::write_survey(const Survey::Request& request, ByteWriter& note) {
   survey_.run(request, *table_);
-  survey_.write_note(note);
+  survey_.write_note(note, rules_.has_new(request.options.rules) ? NoteHead::kNewRules : 0);
 }
 
 void Reducer::negotiate(Call& call, const Survey::Request& request) {
@@ -148,15 +180,14 @@ void Reducer::negotiate(Call& call, const Survey::Request& request) {
   if (afresh) slots_needed_ = table_->size();
 }
 
-/// Returns whether any rank has a value on a device.
-bool Reducer::check(Call& call, const ReduceOptions& options) const {
+Reducer::Needs Reducer::check(Call& call, const ReduceOptions& options) const {
   const bool in_place = call.identity().kind == CallKind::all_reduce_in_place;
   const bool needs_all = options.missing ? *options.missing == Missing::error : in_place;
   const bool skipped_is_absent = options.missing.has_value();
   const auto size = static_cast<std::uint32_t>(call.active_ranks());
   const Cell* incomplete = nullptr;
   std::uint64_t bytes = 0;
-  bool any_on_device = false;
+  Needs needs;
   for (const std::uint32_t position : tally_.order()) {
     const Cell& cell = tally_.cell(position);
     const Facts& facts = cell.facts;
@@ -167,10 +198,12 @@ bool Reducer::check(Call& call, const ReduceOptions& options) const {
     }
     if (needs_all && incomplete == nullptr && facts.holders - (skipped_is_absent ? facts.skipped : 0) != size)
       incomplete = &cell;
-    any_on_device |= (facts.flags & Facts::kOnDevice) != 0;
+    needs.any_on_device |= (facts.flags & Facts::kOnDevice) != 0;
     if (form.category() == Category::tensor) {
       const DType output = recipe_for(form.dtype(), form.op(), false, in_place).output;
-      bytes += std::min(form.extent * item_size(output), UINT64_MAX - bytes);
+      const std::uint64_t more = std::min(form.extent * item_size(output), UINT64_MAX - bytes);
+      bytes += more;
+      if (!in_place || std::cmp_not_equal(facts.holders, call.exchange().size())) needs.new_bytes += more;
     }
   }
   if (incomplete != nullptr) {
@@ -193,7 +226,7 @@ bool Reducer::check(Call& call, const ReduceOptions& options) const {
                     tally_.order().size(), bytes, limits.max_entries, limits.max_bytes),
         {});
   }
-  return any_on_device;
+  return needs;
 }
 
 /// Chooses where tensors are reduced: those too large to ride, on the devices if all ranks have one. Gives a queue with

@@ -8,6 +8,7 @@
 #include "runtime/reduce/flat_reduce.hpp"
 #include "runtime/reduce/reduce_scatter.hpp"
 #include "runtime/reduce/result_builder.hpp"
+#include "runtime/reduce/rule_check.hpp"
 #include "runtime/reduce/survey.hpp"
 #include "runtime/reduce/tally.hpp"
 #include "runtime/reduce/uniform_reduce.hpp"
@@ -24,6 +25,14 @@ class Reducer {
   void run(Call& call, const Dict& input, const ReduceOptions& options, Dict& output, Contributions& contributions);
 
  private:
+  struct Needs {
+    bool any_on_device = false;   // on some rank
+    std::uint64_t new_bytes = 0;  // of the tensors that some rank must allocate
+  };
+
+  void reduce(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger);
+  void reduce_with_other_ties(Call& call, Survey::Request mine, Dict& output, Ledger& ledger);
+  bool types_differ() const;
   bool attempt(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger);
   bool finish_uniform(Exchange& exchange, std::span<const ByteView> notes, Ledger& ledger);
   void finish_generally(Call& call, std::span<const ByteView> notes, const Survey::Request& mine, Dict& output,
@@ -31,7 +40,7 @@ class Reducer {
   void write_survey(const Survey::Request& request, ByteWriter& note);
 
   void negotiate(Call& call, const Survey::Request& request);
-  bool check(Call& call, const ReduceOptions& options) const;
+  Needs check(Call& call, const ReduceOptions& options) const;
   std::optional<Queue> prepare_device(Call& call, std::span<const ByteView> notes, const ReduceOptions& options,
                                       ResultBuilder::Request& request);
   void keep_notes(std::span<const ByteView> notes, bool absent_is_zero);
@@ -48,6 +57,7 @@ class Reducer {
   LedgerPool ledgers_;
   Survey survey_;
   Tally tally_;
+  RuleCheck rules_;
   ResultBuilder builder_;
   ReduceScatter reduce_scatter_;
   std::vector<double> weights_;

@@ -15,6 +15,8 @@ struct NoteHead {
   static constexpr std::uint32_t kTensorsFollow = 2;  ///< the tensors' elements are too many to ride in the records
   static constexpr std::uint32_t kMerged = 4;         ///< the records are Tally's, and stand for several ranks
   static constexpr std::uint32_t kFlat = 8;           ///< only numbers: all the words come first, then all the numbers
+  static constexpr std::uint32_t kTies = 16;          ///< a tensor has several keys
+  static constexpr std::uint32_t kNewRules = 32;      ///< see RuleCheck
 
   std::uint32_t records;
   std::uint32_t flags;

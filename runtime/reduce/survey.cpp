@@ -72,6 +72,7 @@ bool Survey::Step::is_at(std::span<const Key> path) const {
 void Survey::run(const Request& request, KeyTable& table) {
   request_ = &request;
   table_ = &table;
+  clear();
   check_options();
   if (!tied_to_.empty()) tied_to_.clear();
   walk();
@@ -258,8 +259,11 @@ bool Survey::find_ties() {
   }
   for (const std::vector<std::size_t>& tie : overlaps.ties) {
     // Ranks may list the keys in different orders, and must still pick the same one to reduce.
-    const auto by_hash = [&](std::size_t a, std::size_t b) { return held(a).hash < held(b).hash; };
-    const Held& chosen = held(*std::min_element(tie.begin(), tie.end(), by_hash));
+    const auto merit = [&](std::size_t tensor) {
+      const std::uint64_t hash = held(tensor).hash;
+      return std::pair(request_->holders != nullptr ? request_->holders->at(hash) : 0, ~hash);
+    };
+    const Held& chosen = held(std::ranges::max(tie, {}, merit));
     for (const std::size_t tensor : tie) {
       const Held& other = held(tensor);
       if (&other == &chosen) continue;
@@ -321,7 +325,7 @@ void Survey::find_non_finite() {
   }
 }
 
-void Survey::write_note(ByteWriter& note) {
+void Survey::write_note(ByteWriter& note, std::uint32_t flags) {
   const ReduceOptions& options = request_->options;
   if (definitions_.size() != 0) return note.put(NoteHead{0, NoteHead::kNewKeys, 0});
   // Merging along the tree needs the type to accumulate in, which for a mean of integers depends on all the weights.
@@ -334,8 +338,8 @@ void Survey::write_note(ByteWriter& note) {
   if (any_on_device_) devices_.ensure_spare(options.stream);
   if (!tensors_.empty()) read_elements(rides);
   if (options.non_finite != NonFinite::propagate) find_non_finite();
-  note.put(
-      NoteHead{static_cast<std::uint32_t>(held_.size()), rides ? 0 : NoteHead::kTensorsFollow, options.weight.value});
+  flags |= (rides ? 0 : NoteHead::kTensorsFollow) | (tied_to_.empty() ? 0 : NoteHead::kTies);
+  note.put(NoteHead{static_cast<std::uint32_t>(held_.size()), flags, options.weight.value});
   for (Held& held : held_) {
     const Form& form = held.slot->form;
     if (held.is_weightless()) held.role = Role::weightless;

@@ -32,6 +32,8 @@ struct Held {
 /// Walks this rank's dict: checks it, finds each value's id, and writes the rank's note.
 class Survey {
  public:
+  /// How many ranks hold each path, by its hash.
+  using Holders = std::unordered_map<std::uint64_t, std::uint32_t>;
   struct Request {
     const Dict& dict;
     const ReduceOptions& options;
@@ -39,13 +41,15 @@ class Survey {
     bool in_place;
     bool direct;             ///< Exchange::is_direct
     std::size_t ride_bytes;  ///< Exchange::ride_bytes
+    const Holders* holders = nullptr;  ///< if known: of a tensor's keys, it is reduced under the one that most ranks hold
   };
 
   explicit Survey(Devices& devices) : devices_(devices) {}
 
   /// Throws for a fault in the dict or the options.
   void run(const Request& request, KeyTable& table);
-  void write_note(ByteWriter& note);
+  /// `flags` are further ones for its NoteHead.
+  void write_note(ByteWriter& note, std::uint32_t flags = 0);
   /// Those of the keys that have no id yet.
   ByteView definitions() const { return definitions_.view(); }
   std::span<const Held> held() const { return held_; }

@@ -34,6 +34,34 @@ TEST(Arena, ItServesTheNextCommunicatorEvenWhileTheDeviceIsBusy) {
   EXPECT_LT(counts().device_bytes - before, 64 << 20);
 }
 
+TEST(Pool, ItsSizeIsAChoiceAndReleasingWaitsForNoKernel) {
+  NEEDS_STAND_IN();
+  constexpr std::int64_t kMiB = 1 << 20;
+  const auto drop_two_tensors = [] {
+    const std::array tensors{Tensor::empty(DType::u8, {8 * kMiB}, own_device()),
+                             Tensor::empty(DType::u8, {8 * kMiB}, own_device())};
+  };
+  drop_two_tensors();
+  release_memory();
+  const std::int64_t before = counts().device_bytes;
+  {
+    const HeldStream held(own_device());
+    drop_two_tensors();
+    release_memory();
+    EXPECT_EQ(counts().device_bytes - before, 16 * kMiB);
+  }
+  const auto is_down_to = [before](std::int64_t bytes) {
+    return detail::wait_briefly([&] { return counts().device_bytes - before <= bytes; }, std::chrono::seconds(10));
+  };
+  release_memory();
+  EXPECT_TRUE(is_down_to(0));
+
+  const Group small(Variables{{"DICTCOMM_POOL_BYTES", "0"}});
+  drop_two_tensors();
+  EXPECT_TRUE(is_down_to(0));
+  const Group usual(Variables{{"DICTCOMM_POOL_BYTES", "512MiB"}});
+}
+
 TEST(Results, OneThatAKernelStillReadsIsNotReused) {
   constexpr int kCount = 7003;
   const Tensor copy = on_device(ramp(kCount, 9));

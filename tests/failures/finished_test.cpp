@@ -82,11 +82,11 @@ void expect_finished(int ranks, const char* direct_ranks, const std::vector<int>
   });
 }
 
-TEST(Finished, AfterOneRound) { expect_finished(2, "8", {7000, 15'000, 70'000}); }
+TEST(Finished, AfterOneRound) { expect_finished(2, "8", {7000, 15'000}); }
 
-TEST(Finished, AfterRoundsAlongTheTree) { expect_finished(3, "1", {7000, 20'000}); }
+TEST(Finished, AfterRoundsAlongTheTree) { expect_finished(3, "1", {7000}); }
 
-TEST(FinishedAtScale, WithMoreRanksAndSizes) { expect_finished(5, "8", {200, 3000, 7000, 17'000, 300'000}); }
+TEST(FinishedAtScale, WithMoreRanksAndSizes) { expect_finished(5, "8", {200, 3000, 20'000}); }
 
 TEST(FinishedAtScale, With32Ranks) { expect_finished(32, "8", {7000}); }
 

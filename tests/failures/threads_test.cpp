@@ -106,6 +106,29 @@ TEST(Threads, AnAbortEndsThePendingCallsOfItsOwnRank) {
   });
 }
 
+TEST(Threads, SeveralThreadsMayAbortWhileCallsRun) {
+  on_two_routes([] {
+    expect_ranks_pass(2, [](const Config& config) {
+      Communicator comm = Communicator::connect(config);
+      std::atomic<int> calls = 0;
+      std::vector<std::jthread> watchdogs;
+      for (int i = 0; comm.rank() == 0 && i < 4; ++i) {
+        watchdogs.emplace_back([&, i] {
+          await([&] { return calls.load(std::memory_order_relaxed) > 100; }, microseconds(50));
+          comm.abort("watchdog " + std::to_string(i));
+        });
+      }
+      const auto error = error_from([&] {
+        while (++calls < 100'000'000) (void)comm.all_reduce(1);
+      });
+      expect_blame(error, Errc::peer_aborted, 0, {"watchdog"});
+      calls = 100'000'000;
+      watchdogs.clear();
+      EXPECT_ERROR(comm.barrier(), Errc::peer_aborted, error.value().what());
+    });
+  });
+}
+
 TEST(Threads, ALateRankIsNamedAtTheDeadlineOfEachNewCall) {
   const std::function<void(Communicator&)> calls[] = {
       [](Communicator& comm) { comm.all_reduce_async({}, {.timeout = 300ms}).get(); },

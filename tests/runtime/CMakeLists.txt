@@ -10,7 +10,7 @@ add_executable(dictcomm_collective_tests
 target_link_libraries(dictcomm_collective_tests PRIVATE dictcomm dictcomm_test_world)
 add_dependencies(dictcomm_collective_tests dictcomm_cli)
 
-add_executable(dictcomm_runtime_tests concat_test.cpp journal_test.cpp own_world_test.cpp)
+add_executable(dictcomm_runtime_tests concat_test.cpp journal_test.cpp memory_test.cpp own_world_test.cpp)
 target_link_libraries(dictcomm_runtime_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
 
 foreach(target dictcomm_test_world dictcomm_collective_tests dictcomm_runtime_tests)

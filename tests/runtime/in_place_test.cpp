@@ -77,6 +77,23 @@ TEST(InPlace, TiedWeightsAreReducedOnce) {
   }
 }
 
+TEST(InPlace, ARankMayHoldTiedWeightsUnderAnyOneOfTheirKeys) {
+  NEEDS_RANKS(2);
+  for (const char* only : {"embed", "unembed", "head"}) {
+    for (const int count : {1, 4, 3000}) {
+      const Tensor tied = tensor_of(DType::f32, {count}, {1});
+      Dict dict = is_last() ? Dict{{only, tied}} : Dict{{"embed", tied}, {"unembed", tied}, {"head", tied}};
+      EXPECT_ALL_FAIL(world().all_reduce_in_place(dict), Errc::missing_key, Ranks{last_rank()}, "is missing");
+      const Contributions who = world().all_reduce_in_place(dict, {.missing = Missing::skip});
+      EXPECT_IDENTICAL(tied, tensor_of(DType::f32, {count}, {static_cast<Exact>(size())}));
+      for (const char* key : {"embed", "unembed", "head"}) {
+        EXPECT_EQ(dict.at(key).as<Tensor>().raw_data(), tied.raw_data());
+        EXPECT_EQ(who.count(key), size());
+      }
+    }
+  }
+}
+
 TEST(InPlace, WeightsTiedOnOneRankAloneAreAMismatch) {
   NEEDS_RANKS(2);
   const Tensor embed = tensor_of(DType::f32, {4}, {1});

@@ -92,6 +92,23 @@ TEST(Limits, AGatherCountsTheBytesOfAllRanks) {
   });
 }
 
+TEST(Limits, AGathersSendersNeedRoomOnlyForTheirOwnPart) {
+  expect_ranks_pass(3, [](Config config) {
+    config.max_bytes = config.rank == 1 ? 200'000 : 50'000;
+    config.max_entries = config.rank == 1 ? 200 : 50;
+    Communicator comm = Communicator::connect(config);
+    const auto part = [](int bytes, int items) {
+      return Dict{{"t", tensor_of(DType::u8, {bytes}, {1})}, {"l", List(items, 1)}};
+    };
+    EXPECT_EQ(comm.gather(part(40'000, 40), 1), std::vector<Dict>(comm.rank() == 1 ? 3 : 0, part(40'000, 40)));
+    EXPECT_EQ(comm.gather(comm.rank() == 1 ? part(150'000, 150) : Dict{}, 1).size(), comm.rank() == 1 ? 3U : 0U);
+    EXPECT_ERROR(comm.gather(part(40'000, 1), 2), Errc::limit_exceeded, "max_bytes is 50000 on rank 2");
+    EXPECT_ERROR(comm.gather(part(1, 40), 0), Errc::limit_exceeded, "max_entries is 50 on rank 0");
+    EXPECT_ERROR(comm.gather(part(comm.rank() == 0 ? 60'000 : 1, 1), 1), Errc::limit_exceeded, "max_bytes", "rank 0");
+    EXPECT_ERROR(comm.all_gather(part(40'000, 1)), Errc::limit_exceeded, "max_bytes");
+  });
+}
+
 TEST(Limits, MoreThanTheHostsMemoryIsRefusedByDefault) {
   expect_ranks_pass(2, [](const Config& config) {
     Communicator comm = Communicator::connect(config);
@@ -101,6 +118,35 @@ TEST(Limits, MoreThanTheHostsMemoryIsRefusedByDefault) {
     EXPECT_ERROR(comm.all_reduce(petabytes), Errc::limit_exceeded, "max_bytes");
     comm.barrier();
   });
+}
+
+TEST(Rules, OneThatNamesNoKeyGivesOneWarning) {
+  for (const char* direct_ranks : {"8", "1"}) {
+    expect_ranks_pass(3, [&](Config config) {
+      setenv("DICTCOMM_DIRECT_RANKS", direct_ranks, 1);
+      std::string warnings;
+      config.on_warning = [&warnings](std::string_view warning) { (warnings += warning) += '\n'; };
+      Communicator comm = Communicator::connect(config);
+      Dict dict{{"len_max", comm.rank()}, {"val", Dict{{"acc", 1}}}};
+      if (comm.rank() == 2) dict["rare"] = 1;
+      ReduceOptions options{.missing = Missing::zero,
+                            .rules = {{"len_mx", Op::max, 2}, {"rare", Op::max}, {{"val", "acc"}, Op::min}}};
+      if (comm.rank() == 1) options.rules.push_back({{"val", "ac"}, Op::min});
+      for (int step = 0; step < 3; ++step) EXPECT_IDENTICAL(comm.all_reduce(dict, options).values.at("len_max"), 3);
+      dict.erase("rare");  // a key that comes and goes is no mistake
+      (void)comm.all_reduce(dict, options);
+      EXPECT_EQ(std::ranges::count(warnings, '\n'), comm.rank() == 2 ? 0 : 1) << warnings;
+      const char* const kRuleNamed[] = {R"(the rule for "len_mx")", R"(the rule for "val"/"ac")", ""};
+      EXPECT_NE(warnings.find(kRuleNamed[comm.rank()]), std::string::npos) << warnings;
+
+      const auto rounds_of = [&comm](const std::function<void()>& call) {
+        const std::uint64_t before = comm.stats().rounds;
+        call();
+        return comm.stats().rounds - before;
+      };
+      EXPECT_EQ(rounds_of([&] { (void)comm.all_reduce(dict, options); }), rounds_of([&] { comm.barrier(); }));
+    });
+  }
 }
 
 void expect_timeout(Timeout configured, Timeout for_the_call) {

@@ -102,6 +102,7 @@ Settings read_settings(const Config& config) {
   settings.device = read_device(config.device);
   settings.log = config.log ? *config.log : read_log_level();
   settings.trace = config.trace.empty() ? variable("DICTCOMM_TRACE") : config.trace;
+  settings.pool_bytes = config.pool_bytes ? config.pool_bytes : read_number("DICTCOMM_POOL_BYTES", kBytes, 0);
 
   SharedSettings& shared = settings.shared;
   shared.device_path = config.device_path ? *config.device_path : read_device_path();
@@ -110,6 +111,8 @@ Settings read_settings(const Config& config) {
       read_limit(config.max_entries, "max_entries", "DICTCOMM_MAX_ENTRIES", kCount).value_or(shared.max_entries);
   const auto max_bytes = read_limit(config.max_bytes, "max_bytes", "DICTCOMM_MAX_BYTES", kBytes);
   shared.max_bytes = max_bytes ? *max_bytes : memory_limit();
+  settings.own_max_entries = shared.max_entries;
+  settings.own_max_bytes = shared.max_bytes;
 
   shared.direct_ranks = read_number("DICTCOMM_DIRECT_RANKS", kCount, 1, 8).value_or(shared.direct_ranks);
   shared.mapped_ranks = read_number("DICTCOMM_MAPPED_RANKS", kCount, 0, 64).value_or(shared.mapped_ranks);

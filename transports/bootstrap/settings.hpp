@@ -32,6 +32,10 @@ struct Settings {
   std::optional<int> device;
   LogLevel log = LogLevel::warn;
   std::string trace;
+  std::optional<std::uint64_t> pool_bytes;
+  // This rank's own, where `shared` has the smallest.
+  std::uint64_t own_max_entries = 0;
+  std::uint64_t own_max_bytes = 0;
   SharedSettings shared;
 };
 

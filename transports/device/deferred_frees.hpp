@@ -1,4 +1,5 @@
 #pragma once
+#include <atomic>
 #include <cstddef>
 #include <mutex>
 #include <vector>
@@ -18,6 +19,7 @@ class DeferredFrees {
   void add(Memory memory, std::size_t size) noexcept;
   /// Lets go of what has become safe, and tells whether that was all.
   bool collect();
+  void set_cap(std::size_t cap) { cap_ = cap; }
 
  private:
   struct Batch {
@@ -26,7 +28,7 @@ class DeferredFrees {
   };
 
   Accelerator& api_;
-  const std::size_t cap_;
+  std::atomic<std::size_t> cap_;
   std::mutex mutex_;
   Batch recent_;
   Batch earlier_;

@@ -12,7 +12,6 @@
 namespace dictcomm::detail {
 namespace {
 
-constexpr std::size_t kPoolBytes = std::size_t{512} << 20;
 constexpr std::size_t kSmallestPinned = 4096;
 // How long a rank that is out of memory gives the program's kernels to finish with earlier results.
 constexpr std::chrono::seconds kWaitForRoom(1);
@@ -25,27 +24,57 @@ Memory take(BlockCache& cache, std::size_t size, const std::function<std::byte*(
   return {data, [&cache, size](std::byte* block) { cache.give({block, size}); }};
 }
 
+struct Registry {
+  std::mutex mutex;
+  std::map<int, Gpu*> opened;  // null where that failed
+  std::size_t pool_bytes = Gpu::kPoolBytes;
+};
+
+Registry& registry() {
+  static auto* const all = new Registry;
+  return *all;
+}
+
 }  // namespace
 
+std::vector<Gpu*> Gpu::opened() {
+  const std::lock_guard lock(registry().mutex);
+  std::vector<Gpu*> gpus;
+  for (const auto& [index, gpu] : registry().opened) {
+    if (gpu != nullptr && gpu->forks_ == fork_count()) gpus.push_back(gpu);
+  }
+  return gpus;
+}
+
+void Gpu::set_pool_bytes(std::size_t bytes) {
+  {
+    const std::lock_guard lock(registry().mutex);
+    registry().pool_bytes = bytes;
+  }
+  for (Gpu* gpu : opened()) {
+    gpu->scratch_.set_cap(bytes);
+    gpu->deferred_.set_cap(bytes);
+  }
+}
+
 Gpu& Gpu::open(int index) {
-  static std::mutex mutex;
-  static auto* const opened = new std::map<int, Gpu*>;
-  const std::lock_guard lock(mutex);
-  Gpu*& gpu = (*opened)[index];
+  const std::lock_guard lock(registry().mutex);
+  Gpu*& gpu = registry().opened[index];
   if (gpu != nullptr) return *gpu;
   if (const int count = device_count(); index >= count) {
     throw Error(Errc::invalid_argument, fmt::format("there is no cuda:{} among this process's {} devices ({})", index,
                                                     count, describe_devices()));
   }
-  gpu = new Gpu(index);
+  gpu = new Gpu(index, registry().pool_bytes);
   return *gpu;
 }
 
-Gpu::Gpu(int index)
-    : device_(Device::cuda(index)),
+Gpu::Gpu(int index, std::size_t pool_bytes)
+    : forks_(fork_count()),
+      device_(Device::cuda(index)),
       api_(open_device(index)),
-      scratch_(kPoolBytes, [this](BlockCache::Block block) { api_->free(block.data(), memory_stream_.get()); }),
-      deferred_(*api_, kPoolBytes) {}
+      scratch_(pool_bytes, [this](BlockCache::Block block) { api_->free(block.data(), memory_stream_.get()); }),
+      deferred_(*api_, pool_bytes) {}
 
 void Gpu::load_kernels(const Waiter& waiter) {
   if (has_kernels_.load(std::memory_order_acquire)) return;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include <dictcomm/detail/block_cache.hpp>
 
@@ -14,8 +15,14 @@ namespace dictcomm::detail {
 /// Whatever finds no memory throws `limit_exceeded`.
 class Gpu {
  public:
+  static constexpr std::size_t kPoolBytes = std::size_t{512} << 20;  ///< until it is set
+
   /// Throws `invalid_argument` if there is no such device.
   static Gpu& open(int index);
+  /// Those that this process has opened, and not its parent.
+  static std::vector<Gpu*> opened();
+  /// For each device, the most idle scratch memory; and the most that dropped results hold before they are collected.
+  static void set_pool_bytes(std::size_t bytes);
 
   Device device() const { return device_; }
   Accelerator& api() { return *api_; }
@@ -39,15 +46,17 @@ class Gpu {
   Memory result(std::size_t size, const Waiter& waiter, const DeviceAllocator& allocator = {}, Stream stream = {});
   /// Takes back the results that have been dropped, as far as kernels have done with them. True if that is all.
   bool collect() { return deferred_.collect(); }
+  /// Lets other allocators have the idle scratch memory.
+  void free_idle(const Waiter& waiter);
   /// Turns scratch memory into that.
   Memory hand_over(Memory memory, std::size_t size);
 
  private:
-  explicit Gpu(int index);
+  Gpu(int index, std::size_t pool_bytes);
   void make_room(const Waiter& waiter);
-  void free_idle(const Waiter& waiter);
   Memory ask(const DeviceAllocator& allocator, std::size_t size, Stream stream) const;
 
+  unsigned forks_;
   Device device_;
   std::unique_ptr<Accelerator> api_;
   DeviceStream background_stream_{*api_};

@@ -28,14 +28,14 @@ class BlockCache {
   /// The most recent block of exactly this size, which may still be in a processor's cache; or null.
   std::byte* take(std::size_t size) {
     const std::lock_guard lock(mutex_);
-    const auto [first, after] = by_size_.equal_range(size);
-    return first != after ? remove(std::prev(after)).data() : nullptr;
+    const auto after = by_size_.upper_bound(size);
+    return after != by_size_.begin() && std::prev(after)->first == size ? remove(std::prev(after)).data() : nullptr;
   }
 
   void give(Block block) {
-    if (block.size() > cap_) return free_(block);
     const std::lock_guard lock(mutex_);
-    by_size_.emplace(block.size(), by_age_.insert(by_age_.end(), block));
+    if (block.size() > cap_) return free_(block);
+    by_size_.emplace(block.size(), by_age_.insert(by_age_.end(), {block}));
     bytes_ += block.size();
     shrink(cap_);
   }
@@ -45,14 +45,31 @@ class BlockCache {
     shrink(0);
   }
 
+  void set_cap(std::size_t cap) {
+    const std::lock_guard lock(mutex_);
+    shrink(cap_ = cap);
+  }
+
+  /// Calls `visit(block)` for those that have been given since the last time.
+  template <class Visit>
+  void visit_new(Visit visit) {
+    const std::lock_guard lock(mutex_);
+    for (auto idle = by_age_.rbegin(); idle != by_age_.rend() && std::exchange(idle->is_new, false); ++idle)
+      visit(idle->block);
+  }
+
   /// To be held across a fork.
   std::mutex& mutex() { return mutex_; }
 
  private:
-  using BySize = std::multimap<std::size_t, std::list<Block>::iterator>;
+  struct Idle {
+    Block block;
+    bool is_new = true;
+  };
+  using BySize = std::multimap<std::size_t, std::list<Idle>::iterator>;
 
   Block remove(BySize::iterator entry) {
-    const Block block = *entry->second;
+    const Block block = entry->second->block;
     bytes_ -= block.size();
     by_age_.erase(entry->second);
     by_size_.erase(entry);
@@ -60,13 +77,13 @@ class BlockCache {
   }
 
   void shrink(std::size_t bytes) {
-    while (bytes_ > bytes) free_(remove(by_size_.lower_bound(by_age_.front().size())));
+    while (bytes_ > bytes) free_(remove(by_size_.lower_bound(by_age_.front().block.size())));
   }
 
-  const std::size_t cap_;
+  std::size_t cap_;
   const std::function<void(Block)> free_;
   std::mutex mutex_;
-  std::list<Block> by_age_;
+  std::list<Idle> by_age_;
   BySize by_size_;
   std::size_t bytes_ = 0;
 };

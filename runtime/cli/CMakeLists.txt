@@ -2,8 +2,10 @@ add_compile_options(${DICTCOMM_COLD})
 
 # The launcher does not load the library: UCX would take over some of its signals.
 add_executable(dictcomm_cli
+  console.cpp
   main.cpp
   processes.cpp
+  rank_output.cpp
   run.cpp
   stand_in.cpp
   supervisor.cpp

@@ -53,6 +53,7 @@ void complete(const CLI::App& run, RunOptions& options) {
   require(options.nodes <= kMostRanks / options.ranks, "--nodes",
           fmt::format("a job has at most {} ranks", kMostRanks));
   require(options.node_rank < options.nodes, "--node-rank", fmt::format("must be below --nodes ({})", options.nodes));
+  require(run.count("--log-dir") == 0 || !options.log_dir.empty(), "--log-dir", "needs the name of a folder");
   const auto point = parse_meeting_point(options.rendezvous);
   require(point || options.rendezvous.empty(), "--rendezvous",
           fmt::format("\"{}\" is not host:port or [IPv6 address]:port", options.rendezvous));
@@ -80,6 +81,9 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
          "Holds the secret that the hosts share, in place of DICTCOMM_TOKEN")
       ->type_name("PATH");
   run->add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
+  run->add_flag("--tag-output", options.tag_output, "Start each line of output with its rank");
+  run->add_option("--log-dir", options.log_dir, "Copy each rank's stdout and stderr into files in this folder")
+      ->type_name("PATH");
   add_duration(*run, "--grace", options.grace, "Time for the others to report a failed rank, before SIGTERM");
   add_duration(*run, "--kill-after", options.kill_after, "Time from a signal that asks ranks to stop, until SIGKILL");
   run->footer("The program and its arguments come last: dictcomm run -n 4 [--] PROGRAM...");

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <cerrno>
@@ -11,6 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <system_error>
 #include <thread>
 
@@ -20,11 +22,17 @@ namespace {
 // A process that is stuck in a driver or on a lost file system survives SIGKILL.
 constexpr std::chrono::seconds kLongestDeath{30};
 
+std::optional<rlimit> inherited_descriptor_limit;  // once this process has raised its own
+
 // In the child, after fork. Returns only on failure, with errno set.
 void become(SpawnOptions& options, pid_t parent) {
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return;
   if (getppid() != parent) raise(SIGKILL);
   if (!options.keeps_stdin && dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) < 0) return;
+  for (int i = 0; i < 2; ++i) {
+    if (options.output[i] && dup2(options.output[i].get(), STDOUT_FILENO + i) < 0) return;
+  }
+  if (inherited_descriptor_limit && setrlimit(RLIMIT_NOFILE, &*inherited_descriptor_limit) != 0) return;
   for (const auto& [name, value] : options.variables) {
     if (setenv(name, value.c_str(), 1) != 0) return;
   }
@@ -41,7 +49,9 @@ int checked(int result, const char* call) {
   return result;
 }
 
-void report(std::string_view text) { std::fputs(fmt::format("dictcomm run: {}\n", text).c_str(), stderr); }
+std::string report_line(std::string_view text) { return fmt::format("dictcomm run: {}\n", text); }
+
+void report(std::string_view text) { std::fputs(report_line(text).c_str(), stderr); }
 
 Pipe::Pipe() {
   int ends[2];
@@ -63,6 +73,13 @@ Spawned spawn(SpawnOptions options) {
   errors.write_end.reset();
   int error = 0;
   return {pid, read(errors.read_end.get(), &error, sizeof error) > 0 ? error : 0};
+}
+
+void allow_more_descriptors() {
+  rlimit limit{};
+  checked(getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
+  const rlimit raised{limit.rlim_max, limit.rlim_max};
+  if (setrlimit(RLIMIT_NOFILE, &raised) == 0) inherited_descriptor_limit = limit;
 }
 
 void adopt_orphans() { checked(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl"); }

@@ -2,6 +2,7 @@
 #pragma once
 #include <sys/types.h>
 
+#include <array>
 #include <csignal>
 #include <set>
 #include <string>
@@ -18,6 +19,7 @@ int checked(int result, const char* call);
 
 /// One line on stderr, written at once so that the ranks' output cannot split it.
 void report(std::string_view text);
+std::string report_line(std::string_view text);
 
 struct Pipe {
   Pipe();
@@ -30,6 +32,7 @@ struct SpawnOptions {
   std::vector<std::pair<const char*, std::string>> variables;  // beyond those of this process
   bool keeps_stdin;
   sigset_t signal_mask;
+  std::array<FileDescriptor, 2> output;  // for stdout and stderr; an empty one is inherited
 };
 struct Spawned {
   pid_t pid;
@@ -37,6 +40,9 @@ struct Spawned {
 };
 /// Starts a child, which the kernel kills if this process dies.
 Spawned spawn(SpawnOptions options);
+
+/// Raises the limit on open files as far as it goes, for this process but not for those that it spawns.
+void allow_more_descriptors();
 
 /// From now on, a descendant whose parent ends becomes a child of this process.
 void adopt_orphans();

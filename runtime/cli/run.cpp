@@ -69,8 +69,8 @@ int run_job(const RunOptions& options) {
       code = supervise(options, relay.read_end, original);
     } catch (const std::exception& error) {
       report(error.what());
+      kill_descendants({});
     }
-    kill_descendants({});
     _exit(code);
   }
   relay.read_end.reset();

@@ -24,6 +24,8 @@ struct RunOptions {
   std::string rendezvous;  ///< empty for a local socket with a random name
   std::string token;       ///< empty for a random one
   bool keep_going = false;
+  bool tag_output = false;
+  std::string log_dir;  ///< empty for no logs
   std::vector<std::string> command;
   std::chrono::milliseconds grace{2000};
   std::chrono::milliseconds kill_after{5000};

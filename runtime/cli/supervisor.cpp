@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 
 #include "runtime/cli/processes.hpp"
+#include "runtime/cli/rank_output.hpp"
 #include "runtime/cli/stand_in.hpp"
 #include "transports/bootstrap/token.hpp"
 #include "transports/rank_list.hpp"
@@ -26,6 +28,8 @@ constexpr milliseconds kLeftoverGrace{200};
 // Adopting an orphan raises no signal, so an ending job looks for them this often.
 constexpr int kTickMilliseconds = 20;
 constexpr int kStandInMilliseconds = 200;
+// However short --kill-after is, a reader has this long to take the last words of a job.
+constexpr milliseconds kLeastPatience{1000};
 
 class Supervisor {
  public:
@@ -38,6 +42,16 @@ class Supervisor {
   }
 
   int run(const sigset_t& rank_mask) {
+    const int code = watch(rank_mask);
+    kill_descendants({});
+    return deliver_output(code);
+  }
+
+ private:
+  static constexpr Clock::time_point kNever = Clock::time_point::max();
+
+  // Returns once no child is left, or once it is time to kill those that are.
+  int watch(const sigset_t& rank_mask) {
     if (const int code = start_ranks(rank_mask)) return code;
     // Out of reach of a SIGKILL to the job's process group, which would miss descendants that have left it.
     checked(setsid(), "setsid");
@@ -47,7 +61,7 @@ class Supervisor {
       if (!running_.empty()) stand_in_.work();
       const int idle_wait = stand_in_.has_work() ? kStandInMilliseconds : -1;
       pollfd entries[] = {{relay_.get(), POLLIN, 0}, {child_ended_.get(), POLLIN, 0}};
-      poll(entries, 2, std::min(terminate_at_, kill_at_) == kNever ? idle_wait : kTickMilliseconds);
+      output_.poll_beside(entries, std::min(terminate_at_, kill_at_) == kNever ? idle_wait : kTickMilliseconds);
       if (entries[0].revents == 0) continue;
       RelayedSignal signal{};
       if (read(relay_.get(), &signal, sizeof signal) != sizeof signal) return kLauncherFailed;
@@ -56,12 +70,29 @@ class Supervisor {
     return exit_code_;
   }
 
- private:
-  static constexpr Clock::time_point kNever = Clock::time_point::max();
+  // A job that has succeeded waits for its reader, as any program does. Any other gives up on one that takes nothing.
+  int deliver_output(int code) {
+    output_.close();
+    const Clock::time_point start = Clock::now();
+    const milliseconds patience = std::max(options_.kill_after, kLeastPatience);
+    for (pollfd entry{relay_.get(), POLLIN, 0}; !output_.is_delivered();) {
+      if ((code != 0 || stop_signal_ != 0) && Clock::now() > std::max(start, output_.last_progress()) + patience)
+        return code != 0 ? code : 128 + stop_signal_;
+      output_.poll_beside({&entry, 1}, kStandInMilliseconds);
+      if (entry.revents == 0) continue;
+      RelayedSignal signal{};
+      if (read(relay_.get(), &signal, sizeof signal) != sizeof signal) return kLauncherFailed;
+      // The first may be the very Ctrl-C that has ended the ranks, whose last words must still go out.
+      if (signal.stops && std::exchange(stop_signal_, signal.number) != 0) return code != 0 ? code : 128 + stop_signal_;
+    }
+    return code == 0 && output_.has_failed() ? kLauncherFailed : code;
+  }
 
   // Returns 0, or the code that a shell gives for a program that it cannot start.
   int start_ranks(const sigset_t& rank_mask) {
     const std::string size = std::to_string(size_);
+    // Python would hold back what it writes to a pipe, and lose it when the rank is killed.
+    if (output_.is_captured()) checked(setenv("PYTHONUNBUFFERED", "1", 0), "setenv");
     for (int local_rank = 0; local_rank < options_.ranks; ++local_rank) {
       const int rank = options_.node_rank * options_.ranks + local_rank;
       const std::string number = std::to_string(rank);
@@ -75,9 +106,11 @@ class Supervisor {
                                                  {"LOCAL_RANK", std::to_string(local_rank)},
                                                  {"LOCAL_WORLD_SIZE", std::to_string(options_.ranks)}},
                                    .keeps_stdin = rank == 0,
-                                   .signal_mask = rank_mask});
+                                   .signal_mask = rank_mask,
+                                   .output = output_.connect(local_rank)});
       if (child.exec_error != 0) {
-        report(fmt::format("cannot start \"{}\": {}", options_.command.front(), std::strerror(child.exec_error)));
+        output_.report(
+            fmt::format("cannot start \"{}\": {}", options_.command.front(), std::strerror(child.exec_error)));
         return child.exec_error == ENOENT ? 127 : 126;
       }
       running_[child.pid] = rank;
@@ -109,7 +142,9 @@ class Supervisor {
 
     const bool as_asked =
         WIFSIGNALED(status) && (WTERMSIG(status) == stop_signal_ || (terminated && WTERMSIG(status) == SIGTERM));
-    if (!as_asked) report(fmt::format("rank {} (pid {}) {}", entry.mapped(), pid, describe_end(status)));
+    if (!as_asked)
+      output_.report(fmt::format("rank {} (pid {}) {}", entry.mapped(), pid, describe_end(status)),
+                     entry.mapped() % options_.ranks);
     if (exit_code_ != 0) return;
     exit_code_ = exit_code(status);
     // After a stop signal the others are already on their way out, and may be saving their work.
@@ -125,13 +160,13 @@ class Supervisor {
     if (!signal.stops) return;
     const bool insisting = signal.typed && stop_signal_ != 0;
     kill_at_ = std::min(kill_at_, Clock::now() + (insisting ? milliseconds(0) : options_.kill_after));
-    if (stop_signal_ == 0) report(fmt::format("stopping on {}", signal_name(signal.number)));
+    if (stop_signal_ == 0) output_.report(fmt::format("stopping on {}", signal_name(signal.number)));
     stop_signal_ = signal.number;
   }
 
   // Each child gets one SIGTERM. Its own children get theirs when it has ended and they are adopted.
   void terminate() {
-    if (terminated_.empty() && !running_.empty()) report(fmt::format("sending SIGTERM to {}", running_ranks()));
+    if (terminated_.empty() && !running_.empty()) output_.report(fmt::format("sending SIGTERM to {}", running_ranks()));
     kill_at_ = std::min(kill_at_, Clock::now() + options_.kill_after);
     std::set<pid_t> targets = children();
     for (const auto& [pid, rank] : running_) targets.insert(pid);  // even where /proc is not mounted
@@ -142,9 +177,9 @@ class Supervisor {
     }
   }
 
-  int give_up() const {
+  int give_up() {
     if (running_.empty()) return exit_code_;
-    report(fmt::format("sending SIGKILL to {}", running_ranks()));
+    output_.report(fmt::format("sending SIGKILL to {}", running_ranks()));
     return exit_code_ != 0 ? exit_code_ : 128 + stop_signal_;
   }
 
@@ -163,6 +198,7 @@ class Supervisor {
   const std::string token_ = options_.token.empty() ? random_token() : options_.token;
   const int size_ = options_.nodes * options_.ranks;
   StandIn stand_in_{parse_meeting_point(rendezvous_).value(), token_, size_};
+  RankOutput output_{options_};
   FileDescriptor child_ended_;
   pid_t launcher_group_ = getpgrp();
   std::map<pid_t, int> running_;  // the rank of each

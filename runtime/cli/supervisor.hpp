@@ -14,8 +14,8 @@ struct RelayedSignal {
 };
 
 /// Starts the ranks with `rank_mask` as their signal mask, and watches them. Returns the job's exit code once no
-/// child is left, or once it is time to kill those that are, which the caller does. The end of `relay` means that the
-/// launcher is dead. SIGCHLD must be blocked.
+/// child is left and their output is passed on. If it throws, the caller kills them. The end of `relay` means that the
+/// launcher is dead. SIGCHLD and SIGPIPE must be blocked.
 int supervise(const RunOptions& options, const FileDescriptor& relay, const sigset_t& rank_mask);
 
 }  // namespace dictcomm::detail

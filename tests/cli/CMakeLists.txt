@@ -2,7 +2,7 @@ add_executable(dictcomm_test_job job.cpp)
 target_link_libraries(dictcomm_test_job PRIVATE dictcomm_options dictcomm MPI::MPI_CXX)
 target_compile_options(dictcomm_test_job PRIVATE -O0)
 
-add_executable(dictcomm_cli_tests doctor_test.cpp launch_test.cpp run_test.cpp)
+add_executable(dictcomm_cli_tests doctor_test.cpp launch_test.cpp output_test.cpp run_test.cpp)
 add_dependencies(dictcomm_cli_tests dictcomm_cli dictcomm_test_job)
 target_link_libraries(dictcomm_cli_tests PRIVATE dictcomm_doctor_report GTest::gtest_main)
 target_compile_options(dictcomm_cli_tests PRIVATE -O0)

@@ -74,6 +74,7 @@ TEST(Cli, NamesWhatIsWrongWithItsFlags) {
       {{CLI_PATH, "run", "-n2", "--nodes=2", "--node-rank=1", "--rendezvous=localhost:1", "true"}, "DICTCOMM_TOKEN"},
       {{CLI_PATH, "run", "-n2", "--rendezvous", "localhost", "true"}, "\"localhost\" is not host:port"},
       {{CLI_PATH, "run", "-n2", "--token-file", "/no/such/file", "true"}, "/no/such/file"},
+      {{CLI_PATH, "run", "-n2", "--log-dir", "", "true"}, "needs the name of a folder"},
       {{CLI_PATH, "run", "-n2000", "--nodes=2000", "true"}, "at most 1048576 ranks"}};
   for (const auto& [command, complaint] : cases) {
     Child cli(program(command));
@@ -120,7 +121,10 @@ TEST(Run, NumbersRanksAcrossNodesAndSharesTheToken) {
 }
 
 TEST(Run, LeavesRanksTheSignalsAndDescriptorsThatTheyWouldHaveWithoutIt) {
-  for (const Words& look : {Words{"grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"}, {"ls", "/proc/self/fd"}}) {
+  for (const Words& look :
+       {Words{"grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"},
+        {"ls", "/proc/self/fd"},
+        {"sh", "-c", "echo $PYTHONUNBUFFERED; stat -Lc %i /dev/stdout /dev/stderr | uniq | wc -l"}}) {
     Words command{CLI_PATH, "run", "-n", "1"};
     command.insert(command.end(), look.begin(), look.end());
     EXPECT_EQ(Child(program(command)).output(), Child(program(look)).output());

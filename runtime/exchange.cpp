@@ -17,6 +17,8 @@ constexpr int kSpins = 200;
 // A note in mapped memory is written once and read where it lies, so far more can ride there.
 constexpr std::size_t kMappedRideFactor = 16;
 constexpr auto kYieldFor = 1ms;
+// A wait sleeps for half of this at most. In a longer turn the process has not been running, and others wait for it.
+constexpr std::chrono::nanoseconds kLongestTurn = 100ms;
 
 }  // namespace
 
@@ -165,10 +167,14 @@ void Exchange::wait_slowly() {
   world_.watch->set_waiting(true);
   Clock::time_point last_move = Clock::now();
   bool was_idle = true;
+  auto count_turn = [&, last_turn = last_move](Clock::time_point now) mutable {
+    if (was_idle) totals_.waited += std::min(now - last_turn, kLongestTurn);
+    last_turn = now;
+  };
   for (Progress progress = transport.progress(); progress != Progress::done; progress = transport.progress()) {
     const Clock::time_point now = Clock::now();
+    count_turn(now);
     if (progress == Progress::moving || (other_transport_ != nullptr && other_transport_->serve())) {
-      if (was_idle) totals_.waited += now - last_move;
       last_move = now;
       deadline_.check_peers(now, {});
     } else if (now - last_move < kYieldFor) {
@@ -179,7 +185,7 @@ void Exchange::wait_slowly() {
     }
     was_idle = progress == Progress::idle;
   }
-  if (was_idle) totals_.waited += Clock::now() - last_move;
+  count_turn(Clock::now());
   world_.watch->set_waiting(false);
 }
 

@@ -64,7 +64,7 @@ struct Stats {
   std::vector<std::string> paths{};  ///< UCX's transports to each rank, such as "sysv+cma"; empty until first used
   /// How device memory goes to each rank: "direct (cuda_ipc)", or "staged: " and why. Empty until some has gone.
   std::vector<std::string> device_paths{};
-  /// Time in calls during which nothing came from the other ranks. The straggler is the rank that has waited least.
+  /// Time in calls during which nothing came from the other ranks. Between two barriers, a straggler's grows least.
   std::chrono::nanoseconds waited{};
 };
 

@@ -64,4 +64,4 @@ class Stats:
     paths: list[str]
     device_paths: list[str]
     waited: float
-    """Seconds in calls during which nothing came from the others. The straggler is the rank that has waited least."""
+    """Seconds in calls during which nothing came from the others. Between two barriers, a straggler's grows least."""

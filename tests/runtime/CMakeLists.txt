@@ -13,6 +13,16 @@ add_dependencies(dictcomm_collective_tests dictcomm_cli)
 add_executable(dictcomm_runtime_tests concat_test.cpp journal_test.cpp memory_test.cpp own_world_test.cpp)
 target_link_libraries(dictcomm_runtime_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
 
+# journal_test.cpp runs the recipe of docs/observing.md, with its own work where that has comments.
+set(page ${PROJECT_SOURCE_DIR}/docs/observing.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+file(READ ${page} recipe)
+string(REGEX REPLACE ".*```cpp\n#include <algorithm>\n([^`]+)```.*" "\\1" recipe "${recipe}")
+string(REGEX REPLACE "// This rank's own work[^\n]*" "work(step);" recipe "${recipe}")
+string(REGEX REPLACE "// Calls of NCCL[^\n]*" "meet_elsewhere();" recipe "${recipe}")
+file(CONFIGURE OUTPUT straggler_recipe.inc CONTENT "@recipe@" @ONLY)
+set_property(SOURCE journal_test.cpp PROPERTY INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+
 foreach(target dictcomm_test_world dictcomm_collective_tests dictcomm_runtime_tests)
   target_precompile_headers(${target} REUSE_FROM dictcomm_test_support)
 endforeach()

@@ -5,8 +5,10 @@
 
 #include <cereal/archives/json.hpp>  // for RapidJSON, a parser that owes nothing to the library
 
+#include <algorithm>
 #include <csignal>
 #include <fstream>
+#include <iostream>
 #include <set>
 #include <sstream>
 #include <thread>
@@ -65,6 +67,76 @@ TEST_F(Journal, TheStragglerIsTheRankThatWaitedLeast) {
     const auto waits = comm.all_gather_object(comm.stats().waited.count());
     EXPECT_EQ(std::ranges::min_element(waits) - waits.begin(), 1);
     EXPECT_GT(std::chrono::nanoseconds(waits[0]), 250ms);
+  });
+}
+
+using Ranks = std::vector<int>;
+
+Ranks blamed_by_the_docs(
+    Communicator& comm, const std::function<void(int step)>& work,
+    const std::function<void()>& meet_elsewhere = [] {}) {
+#include "straggler_recipe.inc"
+  return stragglers;
+}
+
+void work_for(std::chrono::milliseconds time) { std::this_thread::sleep_for(time); }
+
+/// On four ranks, which exchange directly and then along the tree.
+void on_both_schedules(const std::function<void(Communicator&)>& body) {
+  for (const char* direct_ranks : {"8", "1"}) {
+    expect_ranks_pass(4, [&](const Config& config) {
+      setenv("DICTCOMM_DIRECT_RANKS", direct_ranks, 1);
+      Communicator comm = Communicator::connect(config);
+      body(comm);
+    });
+  }
+}
+
+TEST(Straggler, IsNotTheRankThatWasSlowToStart) {
+  on_both_schedules([](Communicator& comm) {
+    if (comm.rank() == 0) work_for(700ms);
+    const auto work = [&](int /*step*/) {
+      if (comm.rank() == 2) work_for(100ms);
+      (void)comm.all_reduce(1);
+    };
+    EXPECT_EQ(blamed_by_the_docs(comm, work), Ranks{2});
+  });
+}
+
+TEST(Straggler, IsNotARankThatWaitsForItElsewhere) {
+  on_both_schedules([](Communicator& comm) {
+    Communicator pair = comm.split(comm.rank() / 2);
+    const auto work = [&](int /*step*/) { work_for(comm.rank() == 3 ? 100ms : 0ms); };
+    const auto meet_elsewhere = [&] {
+      pair.barrier();
+      if (comm.rank() == 2) work_for(2ms);
+    };
+    EXPECT_EQ(blamed_by_the_docs(comm, work, meet_elsewhere), Ranks{3});
+  });
+}
+
+TEST(Straggler, MayBeStoppedInsideACall) {
+  on_both_schedules([](Communicator& comm) {
+    // Rank 1 is stopped while it waits for rank 0, which is a little late.
+    const auto pids = comm.all_gather_object(getpid());
+    std::jthread waker;
+    const auto work = [&](int step) {
+      if (step != 0 || comm.rank() != 0) return;
+      work_for(60ms);
+      kill(pids[1], SIGSTOP);
+      waker = std::jthread([&pids] {
+        work_for(1s);
+        kill(pids[1], SIGCONT);
+      });
+    };
+    EXPECT_EQ(blamed_by_the_docs(comm, work), Ranks{1});
+  });
+}
+
+TEST(Straggler, ThereMayBeNoneOrSeveral) {
+  on_both_schedules([](Communicator& comm) {
+    EXPECT_EQ(blamed_by_the_docs(comm, [](int /*step*/) { work_for(300ms); }), Ranks{});
+    EXPECT_EQ(blamed_by_the_docs(comm, [&](int /*step*/) { work_for(comm.rank() % 2 * 100ms); }), (Ranks{1, 3}));
   });
 }
 

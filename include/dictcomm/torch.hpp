@@ -1,6 +1,7 @@
 // For LibTorch programs. It is compiled with the program's own LibTorch; the library links none.
 // Whatever does not fit throws `invalid_argument`, on the calling rank alone.
 #pragma once
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -48,7 +49,15 @@ inline const char* torch_obstacle(const at::Tensor& tensor) {
   if (!tensor.is_cpu() && !tensor.is_cuda()) return "is on neither the CPU nor a CUDA device; call cpu() first";
   if (tensor.is_conj()) return "has its conjugate bit set; call resolve_conj() first";
   if (tensor.is_neg()) return "has its negative bit set; call resolve_neg() first";
+  if (tensor.key_set().has(c10::DispatchKey::Functionalize))
+    return "is a functional tensor; make the call outside functionalization";
   if (!tensor.has_storage() || tensor._is_zerotensor()) return "has no memory of its own; call clone() first";
+  if (tensor.storage().device_type() == at::kMeta) return "is a fake tensor, which has no data";
+  if (tensor.numel() == 0) return nullptr;
+  if (tensor.storage().nbytes() < at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                                   static_cast<std::size_t>(tensor.storage_offset())))
+    return "ends past its storage, which has been freed or shrunk, as by sharding; pass it while it is whole";
+  if (tensor.storage().data() == nullptr) return "has no memory of its own; pass the tensor that it wraps";
   return nullptr;
 }
 
@@ -120,7 +129,7 @@ concept TorchModule = requires(const T& module) {
 
 }  // namespace detail
 
-/// A view that keeps the tensor's memory alive, though not through a resize_() that grows it. Autograd sees neither
+/// A view that keeps the tensor's memory alive, though not through a resizing of its storage. Autograd sees neither
 /// reads nor writes through it: see mark_written. The view of a tensor that has a grad_fn is read-only.
 inline Tensor from_torch(const at::Tensor& tensor) { return detail::view_torch(tensor); }
 

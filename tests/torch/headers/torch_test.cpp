@@ -3,6 +3,9 @@
 #include <dictcomm/torch.hpp>
 
 #include <ATen/DLConvertor.h>
+#include <ATen/FunctionalTensorWrapper.h>
+#include <ATen/LegacyBatchedTensorImpl.h>
+#include <ATen/native/Resize.h>
 #include <torch/library.h>
 #include <torch/nn/module.h>
 
@@ -117,6 +120,34 @@ TEST(Torch, RefusalsNameTheCause) {
   net.rare.mutable_grad() = torch::ones({4}).to_sparse();
   EXPECT_REFUSED(gradients_of(net), "\"head.rare\" is sparse");
   EXPECT_REFUSED(adopt_gradients(net, {{"used", Tensor::from({1.0F})}}), "\"used\" differs");
+}
+
+torch::Tensor with_storage_of(std::size_t bytes, const torch::Tensor& tensor) {
+  at::native::resize_bytes_cpu(tensor.storage().unsafeGetStorageImpl(), bytes);
+  return tensor;
+}
+
+TEST(Torch, ATensorThatEndsPastItsStorageIsRefused) {
+  const auto strided = [] { return torch::arange(24.0).view({4, 6}).slice(0, 1).slice(1, 0, 6, 2).t(); };
+  EXPECT_REFUSED(from_torch(with_storage_of(0, torch::ones({9}))), "storage");
+  EXPECT_REFUSED(from_torch(with_storage_of(0, torch::ones({9}).slice(0, 3))), "storage");
+  EXPECT_REFUSED(from_torch(with_storage_of(23 * sizeof(float) - 1, strided())), "storage");
+  EXPECT_TRUE(to_torch(from_torch(with_storage_of(23 * sizeof(float), strided()))).equal(strided()));
+  EXPECT_EQ(from_torch(with_storage_of(0, torch::ones({9}).slice(0, 3, 3))).numel(), 0U);
+  const Net net(1);
+  with_storage_of(4, net.rare);
+  EXPECT_REFUSED(parameters_of(net), "\"head.rare\" ends past its storage");
+}
+
+TEST(Torch, ATensorThatOnlyStandsForAnotherIsRefused) {
+  const torch::Tensor part = torch::ones({9, 2}).slice(0, 3);
+  EXPECT_REFUSED(from_torch(at::functionalization::impl::to_functional_tensor(part)), "functional");
+  EXPECT_REFUSED(from_torch(at::addBatchDim(part, 1, 0)), "no memory");
+  // As Python makes a wrapper subclass: the storage has a size, but no address.
+  const torch::Tensor wrapper = torch::ones({9}).slice(0, 3);
+  wrapper.storage().set_data_ptr_noswap(at::DataPtr(nullptr, at::kCPU));
+  EXPECT_REFUSED(from_torch(wrapper), "no memory");
+  EXPECT_REFUSED(from_torch(torch::ones({2}, at::kByte).view(at::ScalarType::UInt4)), "UInt4");
 }
 
 TEST(Torch, WhatAGraphProducedIsReadButNeverOverwritten) {

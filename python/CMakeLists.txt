@@ -34,8 +34,14 @@ if(SKBUILD)
   set_property(TARGET dictcomm PROPERTY VERSION)
   set_property(TARGET dictcomm PROPERTY SOVERSION)
   set_target_properties(dictcomm PROPERTIES OUTPUT_NAME dictcomm_python)
-  set_target_properties(dictcomm dictcomm_python dictcomm_doctor PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../libucx/lib")
+  set_target_properties(dictcomm_python PROPERTIES INSTALL_RPATH "$ORIGIN")
+  set_target_properties(dictcomm dictcomm_doctor PROPERTIES INSTALL_RPATH "$ORIGIN/ucx/lib")
   install(TARGETS dictcomm dictcomm_python dictcomm_doctor DESTINATION dictcomm)
+  # dictcomm/_ucx.py chooses between these, which stay linked to the loader's UCX, and those that get the private one.
+  install(TARGETS dictcomm dictcomm_doctor DESTINATION dictcomm/shared_ucx)
+  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND [[${Python_EXECUTABLE}]]
+    [[${CMAKE_CURRENT_SOURCE_DIR}/bundle_ucx.py]] [[${CMAKE_NM}]] \"\${CMAKE_INSTALL_PREFIX}/dictcomm\"
+    $<TARGET_FILE_NAME:dictcomm> $<TARGET_FILE_NAME:dictcomm_doctor>)")
   install(TARGETS dictcomm_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
 else()
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/dictcomm)

@@ -10,15 +10,11 @@ from typing import Literal
 import numpy  # noqa: F401
 
 from ._types import Seconds
+from ._ucx import choose_library
 
-try:
-    from . import _native
-except ImportError:
-    # The library looks for UCX beside this package, and pip may have put it into another site-packages.
-    from ._ucx import load_ucx
+choose_library()
 
-    load_ucx()
-    from . import _native
+from . import _native  # noqa: E402
 
 
 def connect(

@@ -30,7 +30,7 @@ add_packaging_test(FetchContentBuildsByClang fetch clang++)
 foreach(route folder wheel git)
   add_test(NAME Packaging.Pip.${route} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/pip.sh ${route})
   set_tests_properties(Packaging.Pip.${route} PROPERTIES LABELS packaging TIMEOUT 1800 RESOURCE_LOCK packaging
-    ENVIRONMENT STAND_IN=${PROJECT_BINARY_DIR}/stand-in)
+    ENVIRONMENT "STAND_IN=${PROJECT_BINARY_DIR}/stand-in;OTHER_UCP=${DICTCOMM_UCP_LIBRARY}")
 endforeach()
 
 # Never built here: it gives the outside project's source an entry in compile_commands.json, for clang-tidy.

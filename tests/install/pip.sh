@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # pip.sh folder|wheel|git: installs the working tree by that route into a new virtual environment, and uses it there.
+# ctest sets OTHER_UCP to the libucp of its build, and STAND_IN.
 set -euo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -38,9 +39,9 @@ assert comm.all_reduce({"a": 1, comm.rank: 2.5}) == {"a": 2, 0: 2.5, 1: 2.5}
 assert importlib.util.find_spec("torch") is None
 assert all((importlib.resources.files(dictcomm) / name).is_file() for name in ("py.typed", "_native.pyi"))
 loaded = [line for line in pathlib.Path("/proc/self/maps").read_text().splitlines() if "libucp" in line]
-assert loaded and all(sys.prefix in line for line in loaded), loaded
+assert loaded and all(sys.argv[1] in line for line in loaded), loaded
 END
-env/bin/dictcomm run -n 2 env/bin/python job.py
+env/bin/dictcomm run -n 2 env/bin/python job.py "$(realpath env)"
 env/bin/dictcomm run -n 2 env/bin/dictcomm doctor | tee report
 grep -q 'built with CUDA' report || fail "the package has no CUDA"
 if [[ -d ${STAND_IN:-} ]]; then
@@ -51,8 +52,19 @@ fi
 [[ $(env/bin/dictcomm --version) == "dictcomm $(env/bin/python -c 'import dictcomm; print(dictcomm.__version__)')" ]] ||
   fail "the command and the package differ in version"
 
-# UCX may lie in another site-packages.
-mkdir elsewhere
-mv env/lib/python*/site-packages/libucx* elsewhere
-PYTHONPATH=$work/elsewhere env/bin/python -c 'import dictcomm; assert dictcomm.connect().all_reduce(1) == 1'
-PYTHONPATH=$work/elsewhere env/bin/dictcomm doctor
+# An MPI keeps its UCX, be it this build's or the system's.
+for ucp in "$OTHER_UCP" $(PATH=$PATH:/sbin ldconfig -p | awk '$1 == "libucp.so.0" { print $NF; exit }'); do
+  c++ -shared -o libmpi.so -x c++ /dev/null -x none -Wl,--no-as-needed "$ucp" -Wl,-rpath,"${ucp%/*}"
+  for steps in "import connect mpi" "import mpi connect" "mpi import connect"; do
+    # shellcheck disable=SC2086 # one word for each step
+    env/bin/dictcomm run -n 2 env/bin/python "$here/beside_mpi.py" ./libmpi.so "${ucp%/*}" $steps ||
+      fail "an MPI on $ucp does not work beside the package, with the steps: $steps"
+  done
+done
+
+# A UCX that the user names takes the place of the package's.
+env/bin/pip install --quiet --no-deps --target cluster 'libucx-cu12>=1.22,<2'
+export LD_LIBRARY_PATH=$work/cluster/libucx/lib
+env/bin/dictcomm run -n 2 env/bin/python job.py "$(realpath cluster)"
+LD_DEBUG=files env/bin/dictcomm doctor 2>loaded
+if grep -q libucp-dictcomm loaded; then fail "the doctor examines another UCX than the package uses"; fi

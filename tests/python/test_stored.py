@@ -1,0 +1,74 @@
+"""Frames that commit abd8fea wrote. With version_1.hex, which test_values.py opens, they have every tag."""
+
+import collections
+import dataclasses
+import datetime
+import enum
+import fractions
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import dictcomm
+from checks import assert_identical
+
+HERE = Path(__file__).parent
+
+
+@dictcomm.register
+@dataclasses.dataclass
+class Shard:
+    files: list
+    parent: object = None
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+@dataclasses.dataclass
+class Unregistered:
+    weights: object
+
+
+dictcomm.register(Access, name="stable.Access")
+dictcomm.register(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat)
+
+TORCH_TYPES = (
+    "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64 complex128 "
+    "float8_e4m3fn float8_e5m2"
+)
+STATE = collections.OrderedDict(weight=torch.arange(6.0).reshape(2, 3).T)
+STATE._metadata = {"": {"version": 1}}
+# version_1_objects.hex is encode(OBJECTS, allow_pickle=True), so this dict never changes.
+OBJECTS = {
+    "registered": [Shard(["a"], Shard([np.ones(2)])), Access.READ | Access.WRITE, datetime.date(2020, 2, 3)],
+    "pickled": [fractions.Fraction(1, 3), range(2, 9), {(1, "a"): 2}, Unregistered(np.arange(3)), Shard([slice(1)])],
+    "tensors": {name: torch.arange(3).to(getattr(torch, name)) for name in TORCH_TYPES.split()},
+    "shapes": [torch.tensor(2.5), torch.ones(0, 4), np.array(2.5), np.ones((3, 0))],
+    "scalars": [np.dtype(code).type(1) for code in "?BbHhIiLlefdFD"],
+    "factories": [collections.defaultdict(factory, a=1) for factory in (None, int, float, list, set, dict)],
+    7: STATE,
+}
+
+
+def frame(name):
+    return bytes.fromhex((HERE / name).read_text())
+
+
+def test_stored_objects_open_whole():
+    opened = dictcomm.decode(frame("version_1_objects.hex"), allow_pickle=True)
+    assert_identical(opened, OBJECTS)
+    assert opened[7]._metadata == STATE._metadata
+
+
+def test_every_tag_of_the_format_is_in_a_stored_frame():
+    table = (HERE.parents[1] / "docs/format.md").read_text().split("| Tag | On |")[1]
+    tags = [tag for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for tag in re.findall("`(.*?)`", cell)]
+    assert {"torch", "pickle"} < set(tags)
+    stored = frame("version_1.hex") + frame("version_1_objects.hex")
+    whole_tags = [tag + "stable.Access" if tag == "class:" else tag for tag in tags]
+    assert [tag for tag in whole_tags if bytes([9, len(tag)]) + tag.encode() not in stored] == []

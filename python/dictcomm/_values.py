@@ -17,6 +17,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
 from ._errors import InvalidArgumentError, describe
+from ._tensors import is_plain_tensor, is_tensor, obstacle, pickled, short_storage
 from ._types import Reduced
 
 T = TypeVar("T")
@@ -207,7 +208,7 @@ def _join_state(value: Any, aside: list[Any]) -> tuple[str, Any]:
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "UO":
         codec = _TEXT_ROWS if value.dtype.kind == "U" else _OBJECT_ROWS
         return codec.tag, codec.to_state(value)
-    if isinstance(value, np.ndarray) or _name(type(value)) == "torch.Tensor":
+    if isinstance(value, np.ndarray):
         raise Unfit(f"is {_what(value)}, whose rows cannot be joined; convert it to a plain dense one")
     return _kept_state(value, aside)
 
@@ -219,6 +220,18 @@ def _kept_state(value: Any, aside: list[Any]) -> tuple[str, Any]:
     return "aside", b"%d" % (len(aside) - 1)
 
 
+def _check_tensor(tensor: Any, purpose: int, *, has_codec: bool, allow_pickle: bool) -> None:
+    """Raises for a tensor that the native module could not read, unless there is another way for it."""
+    if why := short_storage(tensor):
+        raise Unfit(f"is {_what(tensor)}, {why}")
+    if purpose == JOIN:
+        has_way = not is_plain_tensor(tensor)  # it becomes an item of a list
+    else:
+        has_way = purpose not in (OVERWRITE, MODEL) and (has_codec or allow_pickle)
+    if not has_way:
+        raise Unfit(f"is {_what(tensor)}, {obstacle(tensor)}")
+
+
 def to_state(value: Any, purpose: int, allow_pickle: bool, aside: list[Any]) -> tuple[str, Any]:
     """A tag, which is empty for none, and the simpler value that stands for this one."""
     if purpose == KEEP:
@@ -227,6 +240,8 @@ def to_state(value: Any, purpose: int, allow_pickle: bool, aside: list[Any]) -> 
     is_in_place = purpose in (OVERWRITE, MODEL)
     if type(value) is Reduced or (isinstance(value, dict) and purpose != SEND and (is_in_place or not codec)):
         return "", dict(value)
+    if is_tensor(value):
+        _check_tensor(value, purpose, has_codec=codec is not None, allow_pickle=allow_pickle)
     if purpose == JOIN:
         return _join_state(value, aside)
     if is_in_place:
@@ -238,7 +253,7 @@ def to_state(value: Any, purpose: int, allow_pickle: bool, aside: list[Any]) -> 
         if codec:
             return codec.tag, codec.to_state(value)
         if allow_pickle:
-            return "pickle", pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            return "pickle", pickled(value)
     except Exception as error:
         raise Unfit(
             f"is {_what(value)}, whose {'to_state' if codec else 'pickling'} raised {describe(error)}"

@@ -77,7 +77,8 @@ nb::object unpack_numpy(const Tensor& tensor) {
 }
 
 struct Torch {
-  nb::handle module, tensor, parameter, to_dlpack, from_dlpack, is_neg, is_conj, requires_grad;
+  nb::handle module, tensor, parameter, to_dlpack, from_dlpack, is_neg, is_conj, untyped_storage, uint8, int8;
+  nb::handle requires_grad, dtype, data_ptr, nbytes;  // names
 };
 
 /// Null until the program has imported it: a value received must never cause an import.
@@ -95,7 +96,13 @@ const Torch* find_torch() {
                 keep(module, "from_dlpack"),
                 keep(tensor, "is_neg"),
                 keep(tensor, "is_conj"),
-                PyUnicode_InternFromString("requires_grad")};
+                keep(tensor, "untyped_storage"),
+                keep(module, "uint8"),
+                keep(module, "int8"),
+                PyUnicode_InternFromString("requires_grad"),
+                PyUnicode_InternFromString("dtype"),
+                PyUnicode_InternFromString("data_ptr"),
+                PyUnicode_InternFromString("nbytes")};
   return &*torch;
 }
 
@@ -107,6 +114,30 @@ nb::object call(nb::handle function, nb::handle argument) {
   return take(PyObject_CallOneArg(function.ptr(), argument.ptr()));
 }
 
+/// DLPack gives the address at which the elements would lie, even where the storage is gone or ends before them.
+bool lies_in_storage(const Torch& torch, nb::handle object, const DLTensor& view, Loan& loan) {
+  std::int64_t last = 0;
+  for (std::int64_t d = view.ndim - 1, dense_step = 1; d >= 0; dense_step *= view.shape[d--]) {
+    if (view.shape[d] == 0) return true;
+    last += (view.shape[d] - 1) * (view.strides != nullptr ? view.strides[d] : dense_step);
+  }
+  // Held too, since the tensor lets go of it when its `data` is set.
+  const nb::handle storage = loan.owners.emplace_back(call(torch.untyped_storage, object));
+  const auto ask = [storage](nb::handle method) {
+    return nb::cast<std::uintptr_t>(take(PyObject_CallMethodNoArgs(storage.ptr(), method.ptr())));
+  };
+  const std::uintptr_t start = ask(torch.data_ptr);
+  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
+  return start != 0 && first >= start && first - start + (last + 1) * (view.dtype.bits / 8) <= ask(torch.nbytes);
+}
+
+/// DLPack passes torch's integers of 1 to 7 bits off as bytes.
+bool is_retyped(const Torch& torch, nb::handle object, DType dtype) {
+  return (dtype == DType::u8 || dtype == DType::i8) &&
+         !nb::getattr(object, torch.dtype).is(dtype == DType::u8 ? torch.uint8 : torch.int8);
+}
+
+/// None for whatever dictcomm._tensors has to explain.
 std::optional<Tensor> view_torch(const Torch& torch, nb::handle object, Access access, Loan& loan) {
   std::optional<Tensor> tensor;
   try {
@@ -114,6 +145,8 @@ std::optional<Tensor> view_torch(const Torch& torch, nb::handle object, Access a
     const auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
     if (managed == nullptr) throw nb::python_error();
     tensor = from_dlpack(managed->dl_tensor);
+    if (is_retyped(torch, object, tensor->dtype()) || !lies_in_storage(torch, object, managed->dl_tensor, loan))
+      return std::nullopt;
   } catch (nb::python_error& error) {
     message_of(error);
     return std::nullopt;
@@ -184,6 +217,17 @@ std::optional<Value> pack_array(nb::handle object, Access access, Loan& loan) {
 }
 
 bool is_borrowed(nb::handle object) { return PyArray_CheckExact(object.ptr()) || is_torch(object, find_torch()); }
+
+bool is_unsafe_to_read(nb::handle object) {
+  if (PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr())) return false;
+  const Torch* torch = find_torch();
+  return torch != nullptr && nb::isinstance(object, torch->tensor) &&
+         !nb::module_::import_("dictcomm._tensors").attr("short_storage")(object).is_none();
+}
+
+std::string repr_of(nb::handle object) {
+  return is_unsafe_to_read(object) ? "a tensor whose storage is too short" : string_of(nb::repr(object));
+}
 
 bool is_numpy_integer(nb::handle object) {
   return PyArray_IsScalar(object.ptr(), Integer) && !PyArray_IsScalar(object.ptr(), Timedelta);

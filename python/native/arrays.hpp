@@ -2,6 +2,7 @@
 // A Tensor with no tag is a NumPy array wherever NumPy can hold it.
 #pragma once
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -35,6 +36,10 @@ std::optional<Value> pack_array(nb::handle object, Access access, Loan& loan);
 /// Whether pack_array() would have made a view of it.
 bool is_borrowed(nb::handle object);
 bool is_numpy_integer(nb::handle object);
+/// Whether it is a tensor whose storage ends before its elements, so that torch would crash in float() or repr().
+bool is_unsafe_to_read(nb::handle object);
+/// repr(), for any object that a user has passed.
+std::string repr_of(nb::handle object);
 
 /// Whether pack_array() gives this tag.
 bool is_array_tag(std::string_view tag);

@@ -10,7 +10,7 @@ namespace dictcomm::python {
 namespace {
 
 std::string complaint(std::string_view name, nb::handle given, std::string_view wanted) {
-  return std::string(name) + " is " + string_of(nb::repr(given)) + "; it must be " + std::string(wanted);
+  return std::string(name) + " is " + repr_of(given) + "; it must be " + std::string(wanted);
 }
 
 [[noreturn]] void refuse(std::string_view name, nb::handle given, std::string_view wanted) {
@@ -31,6 +31,7 @@ Enum choice(std::string_view name, nb::handle given, std::initializer_list<std::
 Op op_of(nb::handle op) { return choice<Op>("op", op, {"sum", "mean", "min", "max", "product", "any", "all"}); }
 
 double number(std::string_view name, nb::handle given, std::string_view wanted = "a number") {
+  if (is_unsafe_to_read(given)) refuse(name, given, wanted);
   const double value = PyFloat_AsDouble(given.ptr());
   if (value != -1 || PyErr_Occurred() == nullptr) return value;
   nb::python_error error;
@@ -39,11 +40,15 @@ double number(std::string_view name, nb::handle given, std::string_view wanted =
 }
 
 template <class T>
+bool read_integer(nb::handle given, T& value) {
+  return PyIndex_Check(given.ptr()) != 0 && !is_unsafe_to_read(given) && nb::try_cast(given, value);
+}
+
+template <class T>
 std::optional<T> count(std::string_view name, nb::handle given) {
   T value = 0;
   if (given.is_none()) return std::nullopt;
-  if (PyIndex_Check(given.ptr()) == 0 || !nb::try_cast(given, value))
-    refuse(name, given, "a whole number that is not negative");
+  if (!read_integer(given, value)) refuse(name, given, "a whole number that is not negative");
   return value;
 }
 
@@ -191,7 +196,7 @@ GatherOptions options_of(const CallKeywords& call, nb::handle place) {
 
 int int_of(std::string_view name, nb::handle given, std::string& refusal) {
   int value = 0;
-  if (PyIndex_Check(given.ptr()) != 0 && nb::try_cast(given, value)) return value;
+  if (read_integer(given, value)) return value;
   refusal = complaint(name, given, "an int of 32 bits");
   return 0;
 }

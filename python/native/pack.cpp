@@ -150,7 +150,7 @@ Key key_of(nb::handle key) {
 void Unfit::within(nb::handle key) {
   constexpr std::size_t kLongest = 300;
   if (path.size() < kLongest) {
-    path = '[' + string_of(nb::repr(key)) + ']' + path;
+    path = '[' + repr_of(key) + ']' + path;
   } else if (!path.starts_with("...")) {
     path = "..." + path;
   }

@@ -28,6 +28,9 @@ class Tensor:
 
     is_conj = is_neg
 
+    def untyped_storage(self):
+        return types.SimpleNamespace(data_ptr=lambda: self.address, nbytes=lambda: 4 * 50_000)
+
 
 class Cuda:
     def __init__(self):
@@ -62,6 +65,8 @@ sys.modules["torch"] = types.SimpleNamespace(
     nn=types.SimpleNamespace(Parameter=None),
     to_dlpack=lambda tensor: tensor.capsule,
     from_dlpack=Tensor,
+    uint8=None,
+    int8=None,
     cuda=cuda,
 )
 

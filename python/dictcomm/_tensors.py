@@ -1,0 +1,107 @@
+"""Why a torch tensor cannot be read where it lies. Nothing here imports torch or touches a tensor's elements."""
+
+import copyreg
+import io
+import pickle
+import sys
+from typing import Any
+
+_DTYPES = (
+    *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"),
+)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_plain_tensor(value: object) -> bool:
+    return is_tensor(value) and type(value) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter)
+
+
+def _is_a(tensor: Any, *names: str) -> bool:
+    """By name, as these classes move between torch's modules."""
+    return any(cls.__name__ in names and cls.__module__.startswith("torch.") for cls in type(tensor).__mro__)
+
+
+def _is_transformed(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return bool(
+        _is_a(tensor, "FunctionalTensor")
+        or torch._is_functional_tensor(tensor)
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def short_storage(value: Any) -> str | None:
+    """For a tensor whose elements lie past the end of its storage. torch itself crashes on printing one."""
+    if not is_tensor(value):
+        return None
+    try:
+        if value.layout != sys.modules["torch"].strided or value.is_meta or value.is_quantized or value.numel() == 0:
+            return None
+        last = sum((extent - 1) * step for extent, step in zip(value.shape, value.stride(), strict=True))
+        needed = (value.storage_offset() + last + 1) * value.element_size()
+        held = value.untyped_storage().nbytes()
+    except (RuntimeError, ValueError):  # it has no storage, or no shape
+        return None
+    is_wrapper = type(value).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    if held >= needed or is_wrapper:
+        return None
+    return (
+        f"whose storage has {held} bytes of the {needed} that it needs, as when FSDP has freed it; "
+        "send it while it is unsharded, as inside summon_full_params(), or send the state_dict()"
+    )
+
+
+def obstacle(tensor: Any) -> str:
+    """The cause and the remedy, to follow "is a tensor, "."""
+    torch = sys.modules["torch"]
+    if _is_a(tensor, "DTensor"):
+        return "which is spread over ranks; call full_tensor() on all of them first, or to_local() for this rank's part"
+    if _is_a(tensor, "AsyncCollectiveTensor"):
+        return "whose collective may not have ended; call wait() first"
+    if _is_a(tensor, "UninitializedTensorMixin"):
+        return "which has no elements yet; run a forward pass first"
+    if _is_a(tensor, "FakeTensor") or tensor.is_meta:
+        return "which has no data; send a real tensor, or its shape"
+    if _is_transformed(tensor):
+        return "which belongs to vmap, grad or functionalize; make the call outside that transform"
+    if tensor.is_nested:
+        return "which is nested; send the list that unbind() gives"
+    if tensor.layout != torch.strided:
+        return "which is not dense; call to_dense() first"
+    if tensor.is_quantized:
+        return "which is quantized; call dequantize() or int_repr() first"
+    if not is_plain_tensor(tensor):
+        return (
+            "a subclass that dictcomm does not know; call as_subclass(torch.Tensor) if it holds its own elements, "
+            "or dictcomm.register(cls, to_state, from_state) on all ranks"
+        )
+    if str(tensor.dtype).removeprefix("torch.") not in _DTYPES:
+        return "whose dtype dictcomm does not have; convert it, or send view(torch.uint8) and view that back"
+    if tensor.device.type not in ("cpu", "cuda"):
+        return "which is on neither the CPU nor a CUDA device; call cpu() first"
+    if tensor.dim() > 64:
+        return "which has more than 64 dimensions; reshape it"
+    return "which has no aligned memory of its own; call clone() first"
+
+
+def pickled(value: object) -> bytes:
+    """pickle.dumps, but for a tensor inside whose storage is too short: that would load with arbitrary elements."""
+    if not hasattr(torch := sys.modules.get("torch"), "Tensor"):
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    assert torch is not None
+    custom = copyreg.dispatch_table.get(torch.Tensor)
+
+    def reduce(tensor: Any) -> Any:
+        if why := short_storage(tensor):
+            raise ValueError(f"it holds a tensor {why}")
+        return custom(tensor) if custom else tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce}
+    pickler.dump(value)
+    return file.getvalue()

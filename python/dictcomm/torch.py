@@ -1,89 +1,41 @@
 """Drop-ins for torch.distributed's object collectives, and for the all_gather and reduce_dict of DETR's helpers.
 
 They need no set-up beyond torch's own. Each process group gets a communicator at its first call, which all its ranks
-must make. Where torch.distributed is not initialised, the world is this one process.
+must make. Where there is no group, the world is this one process.
+
+Ranks must give equal values as `label`, such as the step, so that one which has skipped a call is an error on all.
 """
 
-import functools
-import os
-import time
 import warnings
-import weakref
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ._connect import connect
-from ._errors import BootstrapError, InvalidArgumentError
+from ._groups import Group as Group
+from ._groups import global_ranks, is_outside, link_to
 from ._native import Communicator
-from ._types import Missing
+from ._types import Missing, Op
 
 __all__ = ["all_gather", "all_gather_object", "broadcast_object_list", "communicator", "gather_object", "reduce_dict"]
 
 T = TypeVar("T")
-Group: TypeAlias = "dist.ProcessGroup | None"
-
-_MARK = 0xD1C7 << 40
-_communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
-
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-@functools.cache
-def _world_of_one(_process: int) -> Communicator:
-    return connect(rank=0, size=1, all_gather_bytes=lambda mine: [mine])
-
-
-def _gather_tensors(mine: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
-    if "nccl" in dist.get_backend(group) and "gloo" not in dist.get_backend(group):
-        mine = mine.cuda()
-    parts = [torch.empty_like(mine) for _ in range(group.size())]
-    work = dist.all_gather(parts, mine, group=group, async_op=True)
-    while not work.is_completed():  # bounded by the group's timeout; wait() would ignore Ctrl-C
-        time.sleep(0.001)
-    work.wait()
-    return [part.cpu() for part in parts]
-
-
-def _gather_bytes(mine: bytes, group: dist.ProcessGroup) -> list[bytes]:
-    heads = _gather_tensors(torch.tensor([_MARK + len(mine)], device="cpu"), group)
-    sizes = [int(head) - _MARK for head in heads]
-    if strays := [rank for rank, size in enumerate(sizes) if not 0 <= size < 1 << 32]:
-        raise RuntimeError(f"ranks {strays} are in another collective of this process group")
-    padded = torch.frombuffer(bytearray(mine.ljust(max(1, *sizes))), dtype=torch.uint8)
-    return [bytes(part[:size].tolist()) for part, size in zip(_gather_tensors(padded, group), sizes, strict=True)]
-
-
-def _is_outside(group: Group) -> bool:
-    return group is not None and _is_distributed() and dist.get_rank(group) < 0
+Label: TypeAlias = str | int | None
 
 
 def communicator(group: Group = None) -> Communicator:
     """The communicator that this module uses for a process group, for the calls that have no drop-in."""
-    if not _is_distributed():
-        if _world_of_one(os.getpid()).closed:
-            _world_of_one.cache_clear()
-        return _world_of_one(os.getpid())
-    if _is_outside(group):
-        raise InvalidArgumentError(f"rank {dist.get_rank()} is not in this process group")
-    chosen = dist.group.WORLD if group is None else group
-    assert chosen is not None
-    if (comm := _communicators.get(chosen)) is None or comm.closed:
-        gather = functools.partial(_gather_bytes, group=chosen)
-        try:
-            comm = _communicators[chosen] = connect(rank=chosen.rank(), size=chosen.size(), all_gather_bytes=gather)
-        except BootstrapError as error:
-            raise BootstrapError(f"{error}; all ranks of the group must make this call", error.ranks) from None
-    return comm
+    return link_to(group).comm
+
+
+def _text(label: Label) -> str | None:
+    return None if label is None else f"{label}"
 
 
 def _skips(call: str, group: Group) -> bool:
-    if is_outside := _is_outside(group):
+    if skips := is_outside(group):
         warnings.warn(f"{call} does nothing on rank {dist.get_rank()}, which is not in the group", stacklevel=3)
-    return is_outside
+    return skips
 
 
 def _root(name: str, global_rank: int | None, group_rank: int | None, group: Group) -> tuple[int, str | None]:
@@ -91,9 +43,9 @@ def _root(name: str, global_rank: int | None, group_rank: int | None, group: Gro
     if group_rank is not None:
         return group_rank, None if global_rank is None else f"{name} and group_{name} are both given; pass only one"
     root = 0 if global_rank is None else global_rank
-    if group is None or not _is_distributed():
+    if group is None:
         return root, None
-    members = dist.get_process_group_ranks(group)
+    members = global_ranks(group)
     return (
         (members.index(root), None)
         if root in members
@@ -107,13 +59,17 @@ def _lacks_room(name: str, given: object, size: int) -> str | None:
     return f"{name} must be a list with a place for each rank, such as [None] * {size}"
 
 
-def all_gather_object(object_list: list[Any], obj: object, group: Group = None, *, allow_pickle: bool = False) -> None:
+def all_gather_object(
+    object_list: list[Any], obj: object, group: Group = None, *, allow_pickle: bool = False, label: Label = None
+) -> None:
     """Fills `object_list` with every rank's `obj`, in rank order."""
     if _skips("all_gather_object", group):
         return
-    comm = communicator(group)
+    comm, timeout = link_to(group).now()
     refusal = _lacks_room("object_list", object_list, comm.size)
-    object_list[: comm.size] = comm.all_gather(obj, allow_pickle=allow_pickle, refusal=refusal)
+    object_list[: comm.size] = comm.all_gather(
+        obj, allow_pickle=allow_pickle, label=_text(label), timeout=timeout, refusal=refusal
+    )
 
 
 def gather_object(
@@ -124,17 +80,18 @@ def gather_object(
     group_dst: int | None = None,
     *,
     allow_pickle: bool = False,
+    label: Label = None,
 ) -> None:
     """Fills `object_gather_list` on the destination, which is global rank `dst` (0) or the group's `group_dst`."""
     if _skips("gather_object", group):
         return
-    comm = communicator(group)
+    comm, timeout = link_to(group).now()
     root, refusal = _root("dst", dst, group_dst, group)
     if comm.rank == root:
         refusal = refusal or _lacks_room("object_gather_list", object_gather_list, comm.size)
     elif object_gather_list:
         refusal = refusal or "object_gather_list must be None on all ranks but the destination"
-    objects = comm.gather(obj, root, allow_pickle=allow_pickle, refusal=refusal)
+    objects = comm.gather(obj, root, allow_pickle=allow_pickle, label=_text(label), timeout=timeout, refusal=refusal)
     if objects and object_gather_list:
         object_gather_list[: comm.size] = objects
 
@@ -147,6 +104,7 @@ def broadcast_object_list(
     group_src: int | None = None,
     *,
     allow_pickle: bool = False,
+    label: Label = None,
 ) -> None:
     """Gives every rank the items of the source, which is global rank `src` (0) or the group's `group_src`.
 
@@ -154,20 +112,21 @@ def broadcast_object_list(
     """
     if _skips("broadcast_object_list", group):
         return
-    comm = communicator(group)
+    comm, timeout = link_to(group).now()
     root, refusal = _root("src", src, group_src, group)
     items = list(object_list) if isinstance(object_list, list) else None
     if items is None:
         refusal = f"object_list must be a list, and not a {type(object_list).__name__}"
-    label = f"a list of {len(items or [])}"
-    objects = comm.broadcast(items, root, label=label, allow_pickle=allow_pickle, refusal=refusal)
+    text = ("" if label is None else f"{label}, ") + f"a list of {len(items or [])}"
+    objects = comm.broadcast(items, root, allow_pickle=allow_pickle, label=text, timeout=timeout, refusal=refusal)
     if comm.rank != root:
         object_list[:] = objects
 
 
-def all_gather(data: T, group: Group = None, *, allow_pickle: bool = False) -> list[T]:
+def all_gather(data: T, group: Group = None, *, allow_pickle: bool = False, label: Label = None) -> list[T]:
     """Every rank's `data`, in rank order."""
-    return communicator(group).all_gather(data, allow_pickle=allow_pickle)
+    comm, timeout = link_to(group).now()
+    return comm.all_gather(data, allow_pickle=allow_pickle, label=_text(label), timeout=timeout)
 
 
 def _first_device(values: Any) -> torch.device | None:
@@ -197,7 +156,13 @@ def _as_tensors(result: Any, given: Any, device: torch.device) -> Any:
 
 
 def reduce_dict(
-    d: dict[Any, Any], average: bool = True, *, avg: bool | None = None, missing: Missing = "zero", group: Group = None
+    d: dict[Any, Any],
+    average: bool = True,
+    *,
+    avg: bool | None = None,
+    missing: Missing = "zero",
+    group: Group = None,
+    label: Label = None,
 ) -> dict[Any, Any]:
     """The mean, or else the sum, of each key over the ranks: sorted keys, and detached tensors on the input's device.
 
@@ -205,7 +170,8 @@ def reduce_dict(
     missing="skip" to average over the ranks that have it; missing="error" raises. `avg` is another name for `average`.
     """
     refusal = None if isinstance(d, dict) else f"reduce_dict takes a dict, and not a {type(d).__name__}"
-    is_mean = average if avg is None else avg
-    reduced = communicator(group).all_reduce(d, op="mean" if is_mean else "sum", missing=missing, refusal=refusal)
+    op: Op = "mean" if (average if avg is None else avg) else "sum"
+    comm, timeout = link_to(group).now()
+    reduced = comm.all_reduce(d, op=op, missing=missing, label=_text(label), timeout=timeout, refusal=refusal)
     result: dict[Any, Any] = _as_tensors(reduced, d, _first_device(d) or torch.device("cpu"))
     return result

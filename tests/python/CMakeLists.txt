@@ -9,14 +9,14 @@ set(environment PYTHONPATH=${PROJECT_BINARY_DIR}/python PYTHONDONTWRITEBYTECODE=
 set(torchrun ${Python_EXECUTABLE} -m torch.distributed.run --standalone --local-addr=127.0.0.1 --no-python)
 set(run $<TARGET_FILE:dictcomm_cli> run)
 
-# add_python_test(NAME FILE [LAUNCHER...]): every rank runs the whole file.
-function(add_python_test name file)
-  add_test(NAME Python.${name} COMMAND ${ARGN} ${Python_EXECUTABLE} -m pytest -q -x -p no:cacheprovider
-    ${CMAKE_CURRENT_SOURCE_DIR}/test_${file}.py)
+# add_python_test(NAME FILES [LAUNCHER...]): every rank runs the whole of each file.
+function(add_python_test name files)
+  list(TRANSFORM files REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/test_\\0.py")
+  add_test(NAME Python.${name} COMMAND ${ARGN} ${Python_EXECUTABLE} -m pytest -q -x -p no:cacheprovider ${files})
   set_tests_properties(Python.${name} PROPERTIES LABELS python TIMEOUT 300 ENVIRONMENT "${environment}")
 endfunction()
 
-add_python_test(Values values)
+add_python_test(Values "values;stored")
 add_python_test(Processes processes)
 add_python_test(Example example)
 add_python_test(Docs docs)
@@ -30,6 +30,7 @@ if(DICTCOMM_WITH_CUDA)
   set_tests_properties(Python.StandIn PROPERTIES ENVIRONMENT_MODIFICATION ${DICTCOMM_ON_STAND_IN})
 endif()
 add_python_test(DropIns drop_ins ${torchrun} --nproc-per-node=3)
+add_python_test(GroupsAndTensors "groups;tensors" ${run} -n 2)
 add_python_test(FoundingReports.mpirun founding_reports ${MPIEXEC_EXECUTABLE} -n 8 --oversubscribe --bind-to none)
 add_python_test(FoundingReports.torchrun founding_reports ${torchrun} --nproc-per-node=8)
 add_python_test(FoundingReports.run founding_reports ${run} -n 8)

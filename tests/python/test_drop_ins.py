@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,7 +36,8 @@ def ends(rank):
 def test_without_a_process_group_the_world_is_one():
     assert not dist.is_initialized()
     mine, objects = {"loss": torch.tensor(2.0)}, [None]
-    drop_in.all_gather_object(objects, mine)
+    with pytest.warns(RuntimeWarning, match="WORLD_SIZE=3"):
+        drop_in.all_gather_object(objects, mine)
     assert_identical([objects, drop_in.all_gather(mine), drop_in.reduce_dict(mine)], [[mine], [mine], mine])
     with pytest.raises(dictcomm.InvalidArgumentError, match="register"):
         drop_in.all_gather(object())
@@ -96,6 +99,47 @@ def test_one_ranks_bad_list_is_an_error_on_all(rank):
         drop_in.broadcast_object_list([None] * (2 if rank == 2 else 1))
     with all_fail(comm, dictcomm.CallMismatchError, [2], "object_list must be a list"):
         drop_in.broadcast_object_list(None if rank == 2 else [None])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda label: drop_in.reduce_dict({"loss": torch.tensor(1.0)}, label=label),
+        lambda label: drop_in.all_gather(1, label=label),
+        lambda label: drop_in.all_gather_object([None] * 3, 1, label=label),
+        lambda label: drop_in.gather_object(1, [None] * 3 if dist.get_rank() == 0 else None, label=label),
+        lambda label: drop_in.broadcast_object_list([1], label=label),
+    ],
+)
+def test_a_label_shows_that_a_rank_has_skipped_a_step(rank, call):
+    call("step/4")
+    with all_fail(drop_in.communicator(), dictcomm.CallMismatchError, [1], '"0', '"1', "test_drop_ins.py:"):
+        call(1 if rank == 1 else 0)
+
+
+@pytest.mark.parametrize("others_have_stepped", [True, False])
+def test_the_recipe_in_the_docs_leaves_optimizers_equal(rank, others_have_stepped):
+    def trainer(rank):
+        torch.manual_seed(rank)
+        model = torch.nn.Linear(3, 2)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.1 / (rank + 1), betas=(0.9 - rank / 10, 0.99))
+        for _ in range(rank + 1 if others_have_stepped or rank == 0 else 0):
+            step(model, optimizer)
+        return model, optimizer
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.ones(3)).square().sum().backward()
+        optimizer.step()
+
+    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
+    (recipe,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "optimizer" in block)
+    (model, optimizer), expected = trainer(rank), trainer(0)
+    exec(recipe, {"dictcomm": dictcomm, "model": model, "optimizer": optimizer})
+    assert optimizer.param_groups[0]["lr"] == 0.1
+    for pair in ((model, optimizer), expected):
+        step(*pair)
+    assert_identical([model.state_dict(), optimizer.state_dict()], [each.state_dict() for each in expected])
 
 
 def test_closing_makes_the_next_call_connect_anew(rank):

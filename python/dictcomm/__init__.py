@@ -18,7 +18,7 @@ from ._errors import (
 from ._errors import OverflowError as OverflowError
 from ._errors import TimeoutError as TimeoutError
 from ._merge import merge
-from ._native import Communicator, Contributions, Future, Schema, concat, decode, encode
+from ._native import Communicator, Contributions, Future, Schema, concat, decode, encode, release_memory
 from ._native import version as _version
 from ._types import Reduced, Rule, Stats
 from ._values import register
@@ -54,4 +54,5 @@ __all__ = [
     "encode",
     "merge",
     "register",
+    "release_memory",
 ]

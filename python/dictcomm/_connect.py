@@ -36,6 +36,7 @@ def connect(
     warn_after: Seconds | None = None,
     log: Literal["off", "warn", "info", "debug"] | None = None,
     trace: str | os.PathLike[str] | None = None,
+    pool_bytes: int | None = None,
 ) -> _native.Communicator:
     """Finds the launcher and meets the other ranks; with no launcher, a world of one.
 

@@ -70,6 +70,9 @@ void bind_local_functions(nb::module_& module) {
              "One checksummed frame that holds the value.");
   module.def("decode", decode_frame, "frame"_a, nb::kw_only(), "allow_pickle"_a = false,
              "The value in a frame, with host tensors.");
+  module.def(
+      "release_memory", [] { without_gil(release_memory); },
+      "Gives back the freed buffers that this process keeps, on the host and on devices.");
 }
 
 }  // namespace dictcomm::python

@@ -165,7 +165,8 @@ Config config_of(const nb::dict& keywords) {
     config.*field = duration(name, given(name));
   for (const auto& [name, field] : {std::pair{"max_depth", &Config::max_depth},
                                     {"max_entries", &Config::max_entries},
-                                    {"max_bytes", &Config::max_bytes}})
+                                    {"max_bytes", &Config::max_bytes},
+                                    {"pool_bytes", &Config::pool_bytes}})
     config.*field = count<std::uint64_t>(name, given(name));
   if (const nb::object path = given("device_path"); !path.is_none())
     config.device_path = choice<DevicePath>("device_path", path, {"staged", "auto", "direct"});

@@ -166,3 +166,18 @@ def test_a_bad_setting_is_named(options):
 def test_an_error_in_the_callers_bootstrap_is_named():
     with pytest.raises(dictcomm.BootstrapError, match="ZeroDivisionError"):
         dictcomm.connect(rank=0, size=2, all_gather_bytes=lambda mine: 1 / 0)
+
+
+def test_the_pool_has_a_size_and_can_be_released(start):
+    code = """
+    import numpy
+    def mapped_mib():
+        return int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE") >> 20
+    comm, data = connect(pool_bytes=40 << 20), numpy.ones(32 << 20, numpy.uint8)
+    comm.all_gather(data)
+    before = mapped_mib()
+    dictcomm.release_memory()
+    assert 31 <= before - mapped_mib() <= 33, before - mapped_mib()
+    """
+    for process in [start(rank, code) for rank in (0, 1)]:
+        finish(process)

@@ -25,12 +25,13 @@ thread_local HeldLog* held_log = nullptr;
 bool is_log_level_chosen = false;
 
 
-// A program that loads this library late may have replaced UCX's handler with its own by then.
+// By the time that this library is loaded, the handler may be the program's, or that of another copy of UCX.
 void give_back(int signal) {
   struct sigaction action {};
   Dl_info owner{};
+  Dl_info ours{};
   if (sigaction(signal, nullptr, &action) == 0 && dladdr(reinterpret_cast<void*>(action.sa_handler), &owner) != 0 &&
-      std::strstr(owner.dli_fname, "libucs") != nullptr) {
+      dladdr(reinterpret_cast<void*>(ucs_debug_disable_signal), &ours) != 0 && owner.dli_fbase == ours.dli_fbase) {
     ucs_debug_disable_signal(signal);
   }
 }

@@ -1,5 +1,5 @@
 add_library(dictcomm_transports OBJECT host.cpp
-  control/link.cpp control/messages.cpp control/process.cpp control/watch.cpp
+  control/link.cpp control/messages.cpp control/process.cpp control/roll_call.cpp control/watch.cpp
   device/deferred_frees.cpp device/disposal.cpp device/gpu.cpp device/queue.cpp device/waiting.cpp
   mapped/mapped_transport.cpp ucx/choices.cpp ucx/cuda_module.cpp ucx/defaults.cpp ucx/exit_gate.cpp ucx/guest.cpp
   ucx/net_devices.cpp ucx/ucx_transport.cpp ucx/worker.cpp)

@@ -72,6 +72,70 @@ TEST(Failures, RankZeroMayDieLikeAnyOther) {
   on_all_routes([] { expect_ends(between_calls(0, die, Errc::peer_failed, {}), 0, SIGKILL); });
 }
 
+/// The first survivor does `kill_all` with the victims' ids, while the other survivors wait in a call.
+void expect_all_named(int size, const std::vector<int>& victims,
+                      const std::function<void(const std::vector<pid_t>&)>& kill_all) {
+  SCOPED_TRACE(testing::PrintToString(victims) + " of " + std::to_string(size));
+  struct Board {
+    std::array<std::atomic<pid_t>, 16> ids;
+    std::atomic<int> ready;
+  };
+  const auto board = shared<Board>();
+  const auto is_victim = [&victims](int rank) { return std::ranges::count(victims, rank) != 0; };
+  int killer = 0;
+  while (is_victim(killer)) ++killer;
+  const std::vector<Outcome> outcomes = run_ranks(size, [&](const Config& config) {
+    Communicator comm = Communicator::connect(config);
+    board->ids[comm.rank()] = getpid();
+    if (is_victim(comm.rank())) {
+      await([&] { return board->ids[victims[0]] != 0 && setpgid(0, board->ids[victims[0]]) == 0; });
+    }
+    ++board->ready;
+    await([&] { return board->ready == size; });
+    if (is_victim(comm.rank())) std::this_thread::sleep_for(30s);
+    if (comm.rank() == killer) {
+      std::this_thread::sleep_for(100ms);
+      std::vector<pid_t> ids(victims.size());
+      std::ranges::transform(victims, ids.begin(), [&](int victim) { return board->ids[victim].load(); });
+      kill_all(ids);
+    }
+    const auto error = error_from([&] { comm.barrier(); });
+    ASSERT_TRUE(is_error(error, Errc::peer_failed, {"rank " + std::to_string(victims[0]) + " ("}));
+    EXPECT_EQ(error->ranks(), victims) << error->what();
+  });
+  for (int rank = 0; rank < size; ++rank) {
+    EXPECT_FALSE(outcomes[rank].error) << outcomes[rank].error->what();
+    EXPECT_EQ(outcomes[rank].signal, is_victim(rank) ? SIGKILL : 0) << "rank " << rank;
+    EXPECT_EQ(outcomes[rank].exit_code, 0) << "rank " << rank;
+  }
+}
+
+void kill_their_group(const std::vector<pid_t>& ids) { kill(-ids[0], SIGKILL); }
+
+TEST(Failures, SurvivorsNameBothOfTwoRanksKilledAtOnce) {
+  on_all_routes([] { expect_all_named(5, {1, 3}, kill_their_group); });
+}
+
+TEST(Failures, SurvivorsNameAllTheDeadWhereverTheyWere) {
+  // Of 8 ranks, those that are 3 apart have no control link.
+  const std::pair<int, std::vector<int>> cases[] = {
+      {5, {0, 4}}, {8, {0, 1, 2, 3, 4, 6, 7}}, {8, {1, 2, 4, 5, 6, 7}}, {12, {0, 1, 2, 3, 5, 6, 7, 8, 9, 10}}};
+  kRoutes[0].choose();
+  for (const auto& [size, victims] : cases) expect_all_named(size, victims, kill_their_group);
+}
+
+TEST(Failures, ARankThatIsSlowToDieIsNamedToo) {
+  // As a large process is, whose sockets close only once its memory has been freed.
+  kRoutes[0].choose();
+  expect_all_named(8, {2, 5}, [](const std::vector<pid_t>& ids) {
+    kill(ids[1], SIGSTOP);
+    await([&] { return state_of(ids[1]) == 'T'; });
+    kill(ids[0], SIGKILL);
+    std::this_thread::sleep_for(200ms);
+    kill(ids[1], SIGKILL);
+  });
+}
+
 TEST(Failures, ARankThatEndsEarlyIsNamed) {
   on_all_routes([] {
     expect_ends(between_calls(0, [](Communicator&) {}, Errc::peer_failed, {"without making this call"}), 0, 0);

@@ -41,9 +41,7 @@ Socket listen_everywhere() {
 }
 
 /// Throws std::system_error unless the listener answers as the rank that it should be.
-void greet(const SocketAddress& address, const Hello& hello, int world_size, Clock::time_point deadline,
-           Dialled& dialled) {
-  Link link(Socket::connect(address, deadline));
+void greet(Link link, const Hello& hello, int world_size, Clock::time_point deadline, Dialled& dialled) {
   link.send(hello);
   std::vector<Message> received;
   while (received.empty()) {
@@ -95,7 +93,7 @@ Listener::Listener(bool single_host) : secret_{random_word(), random_word()} {
   if (!single_host) sockets_.push_back(listen_everywhere());
 }
 
-Bytes Listener::card(const std::optional<SocketAddress>& likely) const {
+Contact Listener::contact(const std::optional<SocketAddress>& likely) const {
   std::vector<SocketAddress> addresses{sockets_[0].local_address()};
   if (sockets_.size() > 1) {
     SocketAddress bound = sockets_[1].local_address();
@@ -107,29 +105,46 @@ Bytes Listener::card(const std::optional<SocketAddress>& likely) const {
       if (std::ranges::none_of(addresses, same)) addresses.push_back(address);
     }
   }
-  ByteWriter card;
-  card.put(secret_);
-  for (const SocketAddress& address : addresses)
-    card.put_block({reinterpret_cast<const std::byte*>(address.get()), address.length});
-  return {card.view().begin(), card.view().end()};
+  return {secret_, addresses};
 }
 
-Dialled dial(ByteView card, bool same_host, int from, int world_size, std::chrono::milliseconds patience) {
-  ByteReader reader(card);
-  const Hello hello{reader.get<Secret>(), from};
+Bytes write_contact(const Contact& contact) {
+  ByteWriter out;
+  out.put(contact.secret);
+  for (const SocketAddress& address : contact.addresses)
+    out.put_block({reinterpret_cast<const std::byte*>(address.get()), address.length});
+  return {out.view().begin(), out.view().end()};
+}
+
+Contact read_contact(ByteView bytes) {
+  ByteReader reader(bytes);
+  Contact contact{reader.get<Secret>(), {}};
+  while (reader.left() != 0) {
+    const ByteView address = reader.get_block();
+    contact.addresses.push_back(address_from(address.data(), address.size()));
+  }
+  return contact;
+}
+
+Dialled dial(const Contact& contact, bool same_host, int from, int world_size, std::chrono::milliseconds patience) {
   Dialled dialled;
-  for (bool is_first = true; reader.left() != 0 && !dialled.link;) {
-    const ByteView bytes = reader.get_block();
-    const SocketAddress address = address_from(bytes.data(), bytes.size());
+  for (const SocketAddress& address : contact.addresses) {
     if ((address.family() == AF_UNIX) != same_host) continue;
+    const Clock::time_point deadline = Clock::now() + patience;
+    bool is_connected = false;
     try {
-      greet(address, hello, world_size, Clock::now() + patience, dialled);
+      Link link(Socket::connect(address, deadline));
+      is_connected = true;
+      greet(std::move(link), {contact.secret, from}, world_size, deadline, dialled);
+      break;
     } catch (const std::system_error& error) {
-      // Any address but the likeliest may belong to some other host.
+      // Any address but the likeliest may belong to some other host. One that takes the call and says nothing may be
+      // that of a stopped rank.
+      const bool is_first = dialled.tried.empty();
       if (is_first) dialled.is_gone = error.code() == std::errc::connection_refused;
+      if (is_connected && error.code() == std::errc::timed_out) dialled.is_gone = false;
       dialled.tried += fmt::format("{}{} ({})", is_first ? "" : ", ", address.text(), error.code().message());
     }
-    is_first = false;
   }
   return dialled;
 }

@@ -31,6 +31,16 @@ class Link {
   Bytes unread_;
 };
 
+/// What the others need in order to dial a rank.
+struct Contact {
+  Secret secret;
+  std::vector<SocketAddress> addresses;  ///< the likeliest first
+};
+
+Bytes write_contact(const Contact& contact);
+/// Throws `corrupt_data`.
+Contact read_contact(ByteView bytes);
+
 /// Where a rank takes control links: a local socket, and in a job on several hosts a TCP port too.
 class Listener {
  public:
@@ -39,8 +49,8 @@ class Listener {
 
   const Secret& secret() const { return secret_; }
   std::vector<Socket>& sockets() { return sockets_; }
-  /// What the others need in order to dial this rank. `likely` is an address that is known to reach this host.
-  Bytes card(const std::optional<SocketAddress>& likely) const;
+  /// `likely` is an address that is known to reach this host.
+  Contact contact(const std::optional<SocketAddress>& likely) const;
 
  private:
   Secret secret_;
@@ -54,7 +64,7 @@ struct Dialled {
   std::string tried;              ///< without a link: each address, and what came of it
 };
 
-/// Tries each of the card's addresses once, for at most `patience` each.
-Dialled dial(ByteView card, bool same_host, int from, int world_size, std::chrono::milliseconds patience);
+/// Tries each of the addresses once, for at most `patience` each.
+Dialled dial(const Contact& contact, bool same_host, int from, int world_size, std::chrono::milliseconds patience);
 
 }  // namespace dictcomm::detail::control

@@ -38,6 +38,11 @@ void write_message(const Message& message, ByteWriter& out) {
     body.put(status->is_waiting);
   } else if (const auto* withdrawal = std::get_if<Withdrawal>(&message)) {
     body.put_count(withdrawal->call);
+  } else if (const auto* death = std::get_if<Death>(&message)) {
+    body.put_count(death->rank);
+    body.put_text(std::string_view(death->fate).substr(0, kLongestReason));
+  } else if (const auto* roll = std::get_if<Roll>(&message)) {
+    body.put_count(roll->count - 1);
   }
   out.put(static_cast<std::uint32_t>(body.size()));
   out.append(body.view());
@@ -60,6 +65,8 @@ std::optional<Message> take_message(ByteView& bytes, int world_size) {
     case 4: return Query{};
     case 5: return Status{get_rank(body, world_size), body.get_count(), body.get_count(), body.get_enum(true)};
     case 6: return Withdrawal{body.get_count()};
+    case 7: return Death{get_rank(body, world_size), std::string(body.get_text())};
+    case 8: return Roll{get_rank(body, world_size) + 1};
     default: throw_corrupt("a control message is of no known kind");
   }
   // clang-format on

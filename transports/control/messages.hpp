@@ -49,7 +49,17 @@ struct Withdrawal {
   std::uint64_t call;
 };
 
-using Message = std::variant<Hello, Welcome, Farewell, Notice, Query, Status, Withdrawal>;
+/// A rank has gone without a word, so every call must fail.
+struct Death {
+  int rank;
+  std::string fate;  ///< see PeerProcess
+};
+/// After a death: this many ranks, from the sender on, have answered or are known to be dead. See RollCall.
+struct Roll {
+  int count;
+};
+
+using Message = std::variant<Hello, Welcome, Farewell, Notice, Query, Status, Withdrawal, Death, Roll>;
 
 void write_message(const Message& message, ByteWriter& out);
 /// Takes one message off the front, or nothing if it is not all there yet. Throws `corrupt_data`.

@@ -23,6 +23,10 @@ constexpr auto kLinger = 250ms;      // closing a TCP socket that has unread byt
 constexpr auto kQueryPause = 200ms;  // one query serves all ranks that ask at about the same time
 constexpr auto kDialPause = 300ms;
 constexpr std::chrono::milliseconds kLongestDial = 8s;
+// A rank answers the roll call this long after the first death, so that one that is killed a moment later does not.
+constexpr auto kSameMoment = 40ms;
+constexpr auto kLongestRollCall = 1s;  // a stopped rank never answers
+constexpr auto kRollCallDial = 300ms;
 
 std::atomic<unsigned> forks = 0;
 
@@ -74,13 +78,13 @@ Watch::Watch(Bootstrap& bootstrap, const std::vector<int>& hosts, std::vector<st
              Clock::time_point deadline)
     : rank_(bootstrap.rank()),
       names_(std::move(names)),
+      hosts_(hosts),
       listener_(std::ranges::count(hosts, hosts[0]) == std::ssize(hosts)),
       wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-      answers_(hosts.size()) {
+      answers_(hosts.size()),
+      roll_(rank_, bootstrap.size()) {
   if (!wakeup_) throw std::system_error(errno, std::generic_category(), "eventfd");
-  const int size = bootstrap.size();
-  for (int step = 1; step < size; step *= 2) ++callers_missing_;
-  const std::vector<Bytes> cards = bootstrap.all_gather(listener_.card(bootstrap.local_address()));
+  contacts_ = bootstrap.all_gather(write_contact(listener_.contact(bootstrap.local_address())));
   {
     const std::lock_guard lock(Watches::get().mutex);
     const SignalsBlocked blocked;
@@ -88,7 +92,7 @@ Watch::Watch(Bootstrap& bootstrap, const std::vector<int>& hosts, std::vector<st
     Watches::get().all.push_back(this);
   }
   try {
-    link_up(bootstrap, cards, hosts, deadline);
+    link_up(bootstrap, deadline);
   } catch (const Error& error) {
     leave(error);
     throw;
@@ -100,17 +104,13 @@ Watch::Watch(Bootstrap& bootstrap, const std::vector<int>& hosts, std::vector<st
 
 Watch::~Watch() {
   say_goodbye();
-  while (is_exiting_) std::this_thread::sleep_for(1ms);  // for kLinger at most, for each watch
+  while (is_exiting_) std::this_thread::sleep_for(1ms);  // as long as each watch takes to leave
 }
 
-void Watch::link_up(Bootstrap& bootstrap, const std::vector<Bytes>& cards, const std::vector<int>& hosts,
-                    Clock::time_point deadline) {
+void Watch::link_up(Bootstrap& bootstrap, Clock::time_point deadline) {
   std::optional<Error> gone;
   try {
-    for (int step = 1; step < bootstrap.size(); step *= 2) {
-      const int peer = (rank_ + step) % bootstrap.size();
-      dial(peer, cards[peer], hosts[peer] == hosts[rank_], deadline);
-    }
+    for (int step = 1; step < bootstrap.size(); step *= 2) link_to((rank_ + step) % bootstrap.size(), deadline);
   } catch (const Error& error) {
     if (error.code() == Errc::bootstrap || has_failure()) throw;
     gone = error;
@@ -123,28 +123,39 @@ void Watch::link_up(Bootstrap& bootstrap, const std::vector<Bytes>& cards, const
     throw failure();
   }
   if (gone) throw Error(*gone);
+  const std::lock_guard lock(Watches::get().mutex);
+  is_linked_ = true;
 }
 
-void Watch::dial(int peer, ByteView card, bool same_host, Clock::time_point deadline) {
+control::Dialled Watch::dial(int peer, std::chrono::milliseconds patience) const {
+  return control::dial(control::read_contact(contacts_[peer]), hosts_[peer] == hosts_[rank_], rank_,
+                       static_cast<int>(names_.size()), patience);
+}
+
+void Watch::adopt(int peer, control::Dialled dialled) {
+  Neighbour& neighbour = neighbours_.emplace_back(Neighbour{std::move(*dialled.link), peer});
+  open(neighbour);
+  if (!std::ranges::all_of(dialled.received, [&](const Message& message) { return handle(neighbour, message); }))
+    neighbours_.pop_back();
+  wake();
+}
+
+void Watch::link_to(int peer, Clock::time_point deadline) {
+  const bool same_host = hosts_[peer] == hosts_[rank_];
   for (std::chrono::milliseconds patience = 1s;; patience = std::min(2 * patience, kLongestDial)) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     const Clock::time_point start = Clock::now();
-    control::Dialled dialled =
-        control::dial(card, same_host, rank_, static_cast<int>(names_.size()), std::clamp(left, 100ms, patience));
+    control::Dialled dialled = dial(peer, std::clamp(left, 100ms, patience));
     if (dialled.link) {
       const std::lock_guard lock(Watches::get().mutex);
-      Neighbour& neighbour = neighbours_.emplace_back(Neighbour{std::move(*dialled.link), peer});
-      open(neighbour);
-      if (!std::ranges::all_of(dialled.received, [&](const Message& message) { return handle(neighbour, message); }))
-        neighbours_.pop_back();
-      return wake();
+      return adopt(peer, std::move(dialled));
     }
     if (!dialled.is_gone) std::this_thread::sleep_until(start + kDialPause);
     if (has_failure()) throw failure();
     if (dialled.is_gone)
       throw Error(Errc::peer_failed,
                   fmt::format("{} has gone, or cannot be reached; tried {}", names_[peer], dialled.tried), {peer});
-    // The peer was listening before it gave its card, so an address that stays dead for this long leads nowhere.
+    // The peer was listening before it gave its addresses, so an address that stays dead for this long leads nowhere.
     if (Clock::now() >= deadline || (!same_host && patience == kLongestDial)) {
       throw Error(Errc::bootstrap,
                   fmt::format("{} cannot reach {}; it tried {}", names_[rank_], names_[peer], dialled.tried), {peer});
@@ -153,9 +164,53 @@ void Watch::dial(int peer, ByteView card, bool same_host, Clock::time_point dead
 }
 
 Error Watch::failure() const {
-  const std::lock_guard lock(Watches::get().mutex);
+  std::unique_lock lock(Watches::get().mutex);
+  // A notice that came after a death was not kept.
   const auto notice = std::ranges::find_if(notices_, [this](const Notice& each) { return each.completed < entered_; });
-  return {notice->code, notice->reason, notice->ranks};
+  if (notice != notices_.end()) return {notice->code, notice->reason, notice->ranks};
+  await_roll_call(lock);
+  return roll_.failure(names_);
+}
+
+void Watch::await_roll_call(std::unique_lock<std::mutex>& lock) const {
+  if (roll_.deaths().empty()) return;
+  roll_has_moved_.wait_until(lock, first_death_ + kLongestRollCall, [this] { return roll_.is_complete(); });
+}
+
+void Watch::call_roll() {
+  std::unique_lock lock(Watches::get().mutex);
+  const Clock::time_point answer_at = first_death_ + kSameMoment;
+  const Clock::time_point give_up_at = first_death_ + kLongestRollCall;
+  while (!roll_.is_complete() && Clock::now() < give_up_at) {
+    // This rank answers only once it has that link. So nobody has left yet, and a rank that does not listen is dead.
+    const std::optional<int> next = roll_.successor();
+    if (next &&
+        std::ranges::none_of(neighbours_, [&](const auto& each) { return each.is_open && each.rank == next; })) {
+      lock.unlock();
+      control::Dialled dialled = dial(*next, kRollCallDial);
+      lock.lock();
+      if (dialled.link) {
+        adopt(*next, std::move(dialled));
+      } else if (!dialled.is_gone) {
+        roll_has_moved_.wait_for(lock, kSameMoment);
+      } else if (!roll_.is_complete()) {
+        spread(control::Death{*next, ""});
+      }
+      continue;
+    }
+    const bool may_answer = Clock::now() >= answer_at;
+    if (const auto roll = may_answer ? roll_.advance() : std::nullopt) flood(*roll);
+    if (!roll_.is_complete()) roll_has_moved_.wait_until(lock, may_answer ? give_up_at : answer_at);
+  }
+  roll_has_moved_.notify_all();
+  end_roll_call();
+}
+
+void Watch::end_roll_call() {
+  if (roll_.is_complete()) return;
+  roll_.finish();
+  flood(control::Roll{roll_.count()});
+  roll_has_moved_.notify_all();
 }
 
 bool Watch::has_withdrawal() const {
@@ -180,7 +235,8 @@ void Watch::leave(const Error& why) noexcept {
 
 void Watch::hang_up(const Error& why) noexcept {
   {
-    const std::lock_guard lock(Watches::get().mutex);
+    std::unique_lock lock(Watches::get().mutex);
+    await_roll_call(lock);
     spread(Notice{completed_, why.code(), why.ranks(), why.what()});
     if (entered_ > completed_) spread(control::Withdrawal{entered_});
     flood(control::Farewell{});
@@ -188,6 +244,7 @@ void Watch::hang_up(const Error& why) noexcept {
     wake();
   }
   thread_.join();
+  if (roll_thread_.joinable()) roll_thread_.join();
   const std::lock_guard lock(Watches::get().mutex);
   std::erase(Watches::get().all, this);
   neighbours_.clear();
@@ -240,19 +297,13 @@ void Watch::serve() {
       const std::string fate = has_died ? gone->link.process().fate() : "";
       const int rank = gone->rank;
       neighbours_.erase(gone);
-      if (has_died)
-        spread(Notice{0,
-                      Errc::peer_failed,
-                      {rank},
-                      names_[rank] + ' ' + (fate.empty() ? "has died, or its connection was lost" : fate)});
+      if (has_died) spread(control::Death{rank, fate});
     }
     accept_links();
   }
 }
 
 void Watch::accept_links() {
-  // Once all neighbours have come, nothing listens any more.
-  if (callers_missing_ <= 0) listener_.sockets().clear();
   try {
     for (const Socket& listening : listener_.sockets()) {
       Socket socket = listening.accept();
@@ -264,6 +315,7 @@ void Watch::accept_links() {
     }
   } catch (const std::system_error& error) {
     listener_.sockets().clear();
+    if (is_linked_) return;  // the job needs no more links unless ranks die
     spread(Notice{
         0, Errc::bootstrap, {rank_}, fmt::format("{} cannot accept a connection: {}", names_[rank_], error.what())});
   }
@@ -285,10 +337,15 @@ bool Watch::handle(Neighbour& neighbour, const Message& message) {
     neighbour.link.send(control::Welcome{});
   } else if (!neighbour.is_open) {
     if (!std::holds_alternative<control::Welcome>(message)) return false;
-    --callers_missing_;
     open(neighbour);
   } else if (const auto* notice = std::get_if<Notice>(&message)) {
     spread(*notice);
+  } else if (const auto* death = std::get_if<control::Death>(&message)) {
+    spread(*death);
+  } else if (const auto* roll = std::get_if<control::Roll>(&message)) {
+    roll_.hear(neighbour.rank, *roll);
+    if (roll->count == std::ssize(names_)) end_roll_call();
+    roll_has_moved_.notify_all();
   } else if (const auto* status = std::get_if<Status>(&message)) {
     spread(*status);
   } else if (const auto* withdrawal = std::get_if<control::Withdrawal>(&message)) {
@@ -296,6 +353,7 @@ bool Watch::handle(Neighbour& neighbour, const Message& message) {
   } else if (std::holds_alternative<control::Query>(message)) {
     spread_query();
   } else if (std::holds_alternative<control::Farewell>(message)) {
+    if (!roll_.deaths().empty()) end_roll_call();  // it left before it had heard, and will never answer
     return neighbour.is_open = false;
   }
   return true;
@@ -304,6 +362,8 @@ bool Watch::handle(Neighbour& neighbour, const Message& message) {
 void Watch::open(Neighbour& neighbour) {
   neighbour.is_open = true;
   for (const Notice& notice : notices_) neighbour.link.send(notice);
+  for (const auto& [rank, fate] : roll_.deaths()) neighbour.link.send(control::Death{rank, fate});
+  if (roll_.count() != 0) neighbour.link.send(control::Roll{roll_.count()});
   if (leaving_by_) neighbour.link.send(control::Farewell{});
 }
 
@@ -312,6 +372,23 @@ void Watch::spread(const Notice& notice) {
   notices_.push_back(notice);
   last_possible_ = notice.completed;
   flood(notice);
+}
+
+void Watch::spread(const control::Death& death) {
+  const bool is_first = roll_.deaths().empty();
+  if (!roll_.add(death)) return;
+  flood(death);
+  roll_has_moved_.notify_all();
+  if (!is_first) return;
+  first_death_ = Clock::now();
+  // Once ranks may have left of their own accord, a roll call could not tell them from the dead.
+  const bool may_have_left = last_possible_.exchange(0) != UINT64_MAX || !is_linked_;
+  if (may_have_left) return end_roll_call();
+  try {
+    roll_thread_ = std::thread([this] { call_roll(); });
+  } catch (const std::system_error&) {
+    end_roll_call();
+  }
 }
 
 void Watch::spread(const Status& status) {

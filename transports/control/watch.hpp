@@ -1,6 +1,7 @@
 #pragma once
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <list>
 #include <mutex>
@@ -11,6 +12,7 @@
 
 #include "transports/bootstrap/bootstrap.hpp"
 #include "transports/control/link.hpp"
+#include "transports/control/roll_call.hpp"
 
 namespace dictcomm::detail {
 
@@ -22,6 +24,9 @@ unsigned fork_count();
 /// Each rank keeps sockets to those a power of two away, and one quiet thread passes news along them, so no rank is
 /// special. The end of a socket is a death: the kernel reports it for a killed process too, reaped or not. A rank
 /// passes on what it has heard before it leaves, so the first cause always arrives before its consequences.
+///
+/// Deaths come in groups, and a dead rank's neighbours may be dead too. So the first starts a roll call, in which each
+/// survivor dials its way past the dead that follow it. No rank reports a death, or leaves, before that has ended.
 class Watch {
  public:
   using Clock = std::chrono::steady_clock;
@@ -44,6 +49,7 @@ class Watch {
   bool has_failure() const {
     return entered_.load(std::memory_order_relaxed) > last_possible_.load(std::memory_order_relaxed);
   }
+  /// After a death it waits for the roll call, which takes a second at most, and names all the dead.
   Error failure() const;
   /// Whether any rank has gone, for whatever reason.
   bool has_lost_a_rank() const { return last_possible_ != UINT64_MAX; }
@@ -72,18 +78,23 @@ class Watch {
     Clock::time_point time;
   };
 
-  void link_up(Bootstrap& bootstrap, const std::vector<Bytes>& cards, const std::vector<int>& hosts,
-               Clock::time_point deadline);
-  void dial(int peer, ByteView card, bool same_host, Clock::time_point deadline);
+  void link_up(Bootstrap& bootstrap, Clock::time_point deadline);
+  void link_to(int peer, Clock::time_point deadline);
+  control::Dialled dial(int peer, std::chrono::milliseconds patience) const;
   void say_goodbye() noexcept;
   void hang_up(const Error& why) noexcept;
   void serve();
+  void call_roll();
   // These need the lock.
+  void adopt(int peer, control::Dialled dialled);
+  void await_roll_call(std::unique_lock<std::mutex>& lock) const;
+  void end_roll_call();
   void accept_links();
   bool read(Neighbour& neighbour);
   bool handle(Neighbour& neighbour, const control::Message& message);
   void open(Neighbour& neighbour);
   void spread(const control::Notice& notice);
+  void spread(const control::Death& death);
   void spread(const control::Status& status);
   void spread(const control::Withdrawal& withdrawal);
   void spread_query();
@@ -92,6 +103,8 @@ class Watch {
 
   const int rank_;
   const std::vector<std::string> names_;
+  const std::vector<int> hosts_;
+  std::vector<Bytes> contacts_;  // fixed before any thread starts
   control::Listener listener_;
   FileDescriptor wakeup_;
   std::atomic<std::uint64_t> entered_ = 1;
@@ -102,12 +115,16 @@ class Watch {
   std::once_flag has_left_;
 
   std::list<Neighbour> neighbours_;
-  int callers_missing_ = 0;               // neighbours that are yet to dial this rank
+  bool is_linked_ = false;                // all ranks have all their first links
   std::vector<control::Notice> notices_;  // in the order heard; each allows fewer calls than the one before
   std::uint64_t withdrawn_ = UINT64_MAX;  // the first call that a rank has given up
   std::vector<Answer> answers_;
   Clock::time_point queried_{};
   std::optional<Clock::time_point> leaving_by_;
+  control::RollCall roll_;
+  Clock::time_point first_death_{};
+  mutable std::condition_variable roll_has_moved_;
+  std::thread roll_thread_;  // dialling blocks, and two ranks that dial each other must both go on answering
   std::thread thread_;
 };
 

@@ -77,7 +77,7 @@ void split(Call& call, int color, const Timeout& timeout, std::optional<int> dev
   world.interrupted = parent.interrupted;
   world.journal = parent.journal ? parent.journal->for_group(color) : nullptr;
   try {
-    link_world(world, bootstrap, Watch::Clock::now() + world.settings.connect_timeout);
+    link_world(world, bootstrap, deadline_in(world.settings.connect_timeout));
     world.seat = parent.seat;
     world.is_crowded = parent.is_crowded;
     bootstrap.await_other_groups();

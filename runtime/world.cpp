@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "transports/bootstrap/bootstrap.hpp"
+#include "transports/bootstrap/card.hpp"
 #include "transports/bootstrap/interruption.hpp"
 #include "transports/host.hpp"
 #include "transports/rank_list.hpp"
@@ -36,7 +37,8 @@ void start_transport(World& world, Bootstrap& bootstrap) {
   std::vector<Bytes> addresses = bootstrap.all_gather(mine);
   std::vector<int> short_ranks;
   for (int rank = 0; rank < world.size; ++rank) {
-    const bool says_short = addresses[rank].at(addresses[rank].size() - 1) != std::byte{0};
+    if (addresses[rank].empty()) throw_corrupt("a rank gave no UCX address");
+    const bool says_short = addresses[rank].back() != std::byte{0};
     if (says_short && std::ranges::count(world.hosts, world.hosts[rank]) > 1) short_ranks.push_back(rank);
     addresses[rank].pop_back();
   }
@@ -65,7 +67,7 @@ World connect_world(const Config& config) {
   world.interrupted = config.interrupted;
   const Interruption interruption(config.interrupted);
   world.journal = Journal::open(world.settings);
-  const auto deadline = Watch::Clock::now() + world.settings.connect_timeout;
+  const auto deadline = deadline_in(world.settings.connect_timeout);
   link_world(world, *meet_peers(config, world.settings, world.warn), deadline);
   return world;
 }
@@ -73,28 +75,26 @@ World connect_world(const Config& config) {
 void link_world(World& world, Bootstrap& bootstrap, Watch::Clock::time_point deadline) {
   world.rank = bootstrap.rank();
   world.size = bootstrap.size();
-  ByteWriter card;
-  card.put(world.settings.shared);
-  card.put_text(host_identity());
-  card.put_text(host_name() + ", pid " + std::to_string(getpid()));
-  const std::string network = network_identity();
   const std::vector<InterfaceAddress> own_addresses = outside_addresses();
-  card.put_text(network);
-  for (const InterfaceAddress& own : own_addresses) card.put_text(own.address.text());
+  Card mine{world.settings.shared, host_identity(), host_name() + ", pid " + std::to_string(getpid()),
+            network_identity()};
+  for (const InterfaceAddress& own : own_addresses) mine.addresses.push_back(own.address.text());
+  mine.cores = own_cores();
   std::set<std::string> taken_elsewhere;
-  std::map<std::string, int, std::less<>> hosts;
-  for (const Bytes& bytes : bootstrap.all_gather(card.view())) {
-    ByteReader reader(bytes);
-    keep_smallest(world.settings.shared, reader.get<SharedSettings>());
-    world.hosts.push_back(hosts.emplace(reader.get_text(), world.hosts.size()).first->second);
-    world.processes.emplace_back(reader.get_text());
-    if (reader.get_text() == network) continue;
-    while (reader.left() != 0) taken_elsewhere.emplace(reader.get_text());
+  std::map<std::string, int> hosts;
+  std::vector<Cores> on_this_host;
+  for (const Bytes& bytes : bootstrap.all_gather(write_card(mine))) {
+    const Card card = read_card(bytes);
+    keep_smallest(world.settings.shared, card.settings);
+    world.hosts.push_back(hosts.emplace(card.host, world.hosts.size()).first->second);
+    world.processes.push_back(card.process);
+    if (card.host == mine.host) on_this_host.push_back(card.cores);
+    if (card.network != mine.network) taken_elsewhere.insert(card.addresses.begin(), card.addresses.end());
   }
   world.net_devices = choose_net_devices(own_addresses, taken_elsewhere);
   world.local_rank =
       static_cast<int>(std::count(world.hosts.begin(), world.hosts.begin() + world.rank, world.hosts[world.rank]));
-  world.is_crowded = std::ranges::count(world.hosts, world.hosts[world.rank]) > sysconf(_SC_NPROCESSORS_ONLN);
+  world.is_crowded = is_crowded(on_this_host);
   world.seat = world.local_rank;
   world.local_address = bootstrap.local_address();
   if (world.journal) world.journal->placed(world.rank, world.local_rank);

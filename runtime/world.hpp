@@ -21,7 +21,7 @@ struct World {
   int size = 1;
   int local_rank = 0;
   int seat = 0;             ///< the local rank before any split, which picks the device
-  bool is_crowded = false;  ///< this host has more ranks than cores, so that spinning would only hold a peer up
+  bool is_crowded = false;  ///< ranks of this host take turns on cores, so that spinning would hold a peer up
   Settings settings;
   std::vector<std::string> processes;          ///< such as "node-b, pid 4711"
   std::vector<int> hosts;                      ///< of each rank: the lowest rank on its host

@@ -2,11 +2,15 @@
 #pragma once
 #include <mpi.h>
 
+#include <chrono>
 #include <climits>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
+#include <dictcomm/detail/connect_wait.hpp>
 #include <dictcomm/dictcomm.hpp>
 
 namespace dictcomm {
@@ -20,19 +24,56 @@ inline void check_mpi(int status, const char* function) {
   throw Error(Errc::bootstrap, std::string(function) + " failed: " + reason);
 }
 
-inline std::vector<Bytes> mpi_all_gather(MPI_Comm comm, int size, std::span<const std::byte> mine) {
-  const auto own_length = static_cast<int>(mine.size());
-  std::vector<int> lengths(static_cast<std::size_t>(size));
-  check_mpi(MPI_Allgather(&own_length, 1, MPI_INT, lengths.data(), 1, MPI_INT, comm), "MPI_Allgather");
+/// All that MPI may touch during one gather of uneven parts.
+struct MpiGather {
+  Bytes mine{};
+  int own_length = 0;
+  std::vector<int> lengths{};
   std::vector<int> starts{0};
+  Bytes all{};
+  MPI_Request request = MPI_REQUEST_NULL;
+};
+
+/// A collective cannot be cancelled, so the buffers of one that is still pending are never freed.
+inline void retire(MpiGather* gather) {
+  if (gather->request == MPI_REQUEST_NULL) return delete gather;
+  static std::mutex mutex;
+  static auto* const pending = new std::vector<MpiGather*>;
+  const std::lock_guard lock(mutex);
+  pending->push_back(gather);
+}
+
+inline void await_mpi(MPI_Request& request, std::chrono::steady_clock::time_point deadline) {
+  const auto is_done = [&request] {
+    int done = 0;
+    check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+    return done != 0;
+  };
+  if (wait_in_connect(is_done, deadline)) return;
+  throw Error(Errc::bootstrap,
+              "not every rank of the MPI communicator called connect(), with this version of dictcomm, within the "
+              "connect timeout, and MPI does not say which");
+}
+
+inline std::vector<Bytes> mpi_all_gather(MPI_Comm comm, int size, std::span<const std::byte> mine,
+                                         std::chrono::steady_clock::time_point deadline) {
+  const std::unique_ptr<MpiGather, void (*)(MpiGather*)> owner(
+      new MpiGather{Bytes(mine.begin(), mine.end()), static_cast<int>(mine.size()),
+                    std::vector<int>(static_cast<std::size_t>(size))},
+      retire);
+  auto& [own, own_length, lengths, starts, all, request] = *owner;
+  check_mpi(MPI_Iallgather(&own_length, 1, MPI_INT, lengths.data(), 1, MPI_INT, comm, &request), "MPI_Iallgather");
+  await_mpi(request, deadline);
   for (const int length : lengths) {
+    if (length < 0) throw Error(Errc::bootstrap, "a rank is in another collective of the MPI communicator");
     if (length > INT_MAX - starts.back()) throw Error(Errc::bootstrap, "the ranks' addresses exceed MPI's 2 GiB");
     starts.push_back(starts.back() + length);
   }
-  Bytes all(static_cast<std::size_t>(starts.back()));
-  check_mpi(
-      MPI_Allgatherv(mine.data(), own_length, MPI_BYTE, all.data(), lengths.data(), starts.data(), MPI_BYTE, comm),
-      "MPI_Allgatherv");
+  all.resize(static_cast<std::size_t>(starts.back()));
+  check_mpi(MPI_Iallgatherv(own.data(), own_length, MPI_BYTE, all.data(), lengths.data(), starts.data(), MPI_BYTE, comm,
+                            &request),
+            "MPI_Iallgatherv");
+  await_mpi(request, deadline);
   std::vector<Bytes> parts(lengths.size());
   for (std::size_t i = 0; i < parts.size(); ++i) parts[i].assign(all.begin() + starts[i], all.begin() + starts[i + 1]);
   return parts;
@@ -41,8 +82,9 @@ inline std::vector<Bytes> mpi_all_gather(MPI_Comm comm, int size, std::span<cons
 }  // namespace detail
 
 /// Connects the ranks of `comm`, which keep their numbers. All of them call it, between MPI_Init and MPI_Finalize, as
-/// they would an MPI collective; and like one, it waits for an absent rank without a deadline. It replaces `config`'s
-/// rank, size and all_gather_bytes. The result makes no MPI call and may outlive MPI. Throws `bootstrap`.
+/// they would an MPI collective. It replaces `config`'s rank, size and all_gather_bytes. The result makes no MPI call
+/// and may outlive MPI. Throws `bootstrap`. After the connect timeout or an interruption, a collective is still pending
+/// on `comm`, so make no other on it.
 inline Communicator connect(MPI_Comm comm, Config config = {}) {
   int started = 0;
   int finished = 0;
@@ -59,8 +101,9 @@ inline Communicator connect(MPI_Comm comm, Config config = {}) {
   }
   detail::check_mpi(MPI_Comm_rank(comm, &config.rank.emplace()), "MPI_Comm_rank");
   detail::check_mpi(MPI_Comm_size(comm, &config.size.emplace()), "MPI_Comm_size");
-  config.all_gather_bytes = [comm, size = *config.size](std::span<const std::byte> mine) {
-    return detail::mpi_all_gather(comm, size, mine);
+  config.all_gather_bytes = [comm, size = *config.size,
+                             deadline = detail::connect_deadline(config)](std::span<const std::byte> mine) {
+    return detail::mpi_all_gather(comm, size, mine, deadline);
   };
   return Communicator::connect(config);
 }

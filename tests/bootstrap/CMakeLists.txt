@@ -1,4 +1,4 @@
-add_executable(dictcomm_bootstrap_tests rendezvous_test.cpp settings_test.cpp)
+add_executable(dictcomm_bootstrap_tests limits_test.cpp rendezvous_test.cpp settings_test.cpp)
 target_link_libraries(dictcomm_bootstrap_tests PRIVATE dictcomm_options dictcomm_transports GTest::gtest_main)
 target_compile_options(dictcomm_bootstrap_tests PRIVATE -O0)
 
@@ -6,3 +6,10 @@ target_compile_options(dictcomm_bootstrap_tests PRIVATE -O0)
 add_test(NAME Bootstrap.Rendezvous COMMAND dictcomm_bootstrap_tests --gtest_filter=*/Rendezvous.*:Meeting.*)
 add_test(NAME Bootstrap.Settings COMMAND dictcomm_bootstrap_tests --gtest_filter=-*/Rendezvous.*:Meeting.*)
 set_tests_properties(Bootstrap.Rendezvous Bootstrap.Settings PROPERTIES TIMEOUT 600)
+
+add_executable(dictcomm_world_tests world_test.cpp)
+target_link_libraries(dictcomm_world_tests
+  PRIVATE dictcomm_serialization dictcomm_transports dictcomm_runtime dictcomm_test_support GTest::gtest_main)
+target_link_options(dictcomm_world_tests PRIVATE LINKER:--wrap=accept4)
+target_precompile_headers(dictcomm_world_tests REUSE_FROM dictcomm_test_support)
+add_test(NAME Bootstrap.World COMMAND dictcomm_world_tests)

@@ -28,7 +28,7 @@ inline void use_variables(const Variables& variables) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     for (const char* prefix : {"DICTCOMM_", "OMPI_COMM_", "PMI_", "PMIX_", "SLURM_", "TORCHELASTIC_", "MASTER_",
-                               "LOCAL_", "RANK=", "WORLD_SIZE="}) {
+                               "LOCAL_", "MPI_LOCAL", "RANK=", "WORLD_SIZE="}) {
       if (text.starts_with(prefix)) names.emplace_back(text.substr(0, text.find('=')));
     }
   }

@@ -355,6 +355,61 @@ TEST(Meeting, WorksFromMasterAddrAndListensOnlyThere) {
   EXPECT_EQ(hub.output(), "0/2");
 }
 
+Body rank_of_master(const std::string& port, int rank, int salt = 0, Variables variables = {}) {
+  variables.insert({{"RANK", std::to_string(rank)},
+                    {"WORLD_SIZE", "2"},
+                    {"MASTER_ADDR", "127.0.0.1"},
+                    {"MASTER_PORT", port},
+                    {"DICTCOMM_CONNECT_TIMEOUT", "20s"}});
+  return rank_process(gathers({}, salt), variables);
+}
+
+TEST(Meeting, WorksWhateverHoldsMasterPort) {
+  enum class Holder { silent, hangs_up, talks };  // torch's store is either of the first two
+  for (const Holder holder : {Holder::silent, Holder::hangs_up, Holder::talks}) {
+    const Site site("127.0.0.1");
+    const Socket listener = Socket::listen(site.address());
+    Child spoke(rank_of_master(site.port(), 1));
+    Link call = answer_call(listener);
+    if (holder == Holder::talks) call.socket.send(Bytes(20, std::byte{'H'}), soon());
+    if (holder == Holder::hangs_up) call = {};
+    ASSERT_EQ(Child(rank_of_master(site.port(), 0)).output(), "0/2");
+    EXPECT_EQ(spoke.output(), "1/2");
+  }
+}
+
+TEST(Meeting, UnderTorchrunLeavesMasterPortAlone) {
+  const Site site("127.0.0.1");
+  const Socket store = Socket::listen(site.address());
+  expect_job(2, [&](int rank) { return rank_of_master(site.port(), rank, 0, {{"TORCHELASTIC_RUN_ID", "none"}}); });
+  EXPECT_FALSE(store.accept());
+}
+
+TEST(Meeting, ASecondJobWithTheSameMasterPortIsRefused) {
+  const Site site("127.0.0.1");
+  Child hub(rank_of_master(site.port(), 0));
+  Link link = site.call();
+  link.socket.send(encode_message(Parts{}), soon());
+  next_message(link);  // so it holds all its ports
+  EXPECT_CONTAINS(Child(rank_of_master(site.port(), 0)).output(), "rank 0 cannot listen on " + site.text());
+  EXPECT_EQ(Child(rank_of_master(site.port(), 1)).output(), "1/2");
+  EXPECT_EQ(hub.output(), "0/2");
+}
+
+TEST(Meeting, ASparePortAdmitsNoRankOfAJobThatMeetsThere) {
+  const Site site("127.0.0.1");
+  const Socket store = Socket::listen(site.address());
+  Child hub(rank_of_master(site.port(), 0));
+  const std::string spare = fmt::format("127.0.0.1:{}", 61000 + std::stoi(site.port()) % 4536);
+  std::string stranger;
+  for (int tries = 0; tries < 50 && stranger.find("no answer") == std::string::npos; ++tries) {
+    stranger = Child(rank_process(gathers({.rank = 1, .size = 2, .rendezvous = spare, .timeout = 100ms}))).output();
+  }
+  ASSERT_NE(stranger.find("connected, but got no answer"), std::string::npos) << stranger;
+  EXPECT_EQ(Child(rank_of_master(site.port(), 1)).output(), "1/2");
+  EXPECT_EQ(hub.output(), "0/2");
+}
+
 TEST(Meeting, TwoJobsThatStartAtOnceKeepTheirOwnRanks) {
   std::deque<Child> ranks;
   for (int i = 0; i < 8; ++i) {
@@ -371,7 +426,8 @@ TEST(Meeting, AloneGathersItsOwnPart) { EXPECT_EQ(Child(rank_process(gathers({})
 
 TEST(Meeting, UsesTheCallersAllGatherAndChecksIt) {
   const auto outcome = [](const std::function<void(std::vector<Bytes>&)>& spoil) {
-    const auto gather = [spoil, salt = 0](std::span<const std::byte> mine) mutable {
+    const auto gather = [spoil, salt = -1](std::span<const std::byte> mine) mutable {
+      if (salt == -1) return ++salt, std::vector<Bytes>(3, Bytes(mine.begin(), mine.end()));  // the versions
       std::vector<Bytes> parts{part_of(0, salt, 5), Bytes(mine.begin(), mine.end()), part_of(2, salt, 5)};
       ++salt;
       spoil(parts);
@@ -384,6 +440,28 @@ TEST(Meeting, UsesTheCallersAllGatherAndChecksIt) {
   EXPECT_CONTAINS(outcome([](auto& parts) { parts[1].swap(parts[2]); }), "in rank order");
   EXPECT_EQ(outcome([](auto&) { throw std::runtime_error("no route"); }),
             "bootstrap [1] Config::all_gather_bytes on rank 1 threw: no route");
+}
+
+TEST(Meeting, ChecksVersionsThroughTheCallersAllGather) {
+  // Versions 1 and 2 begin with their settings, and refuse a part that is too short to hold them.
+  constexpr std::size_t kOldSettingsBytes = 72;
+  Bytes old(kOldSettingsBytes + 100);
+  old[0] = std::byte{128};
+  const auto outcome = [](const Bytes& theirs) {
+    const auto gather = [&](std::span<const std::byte> mine) {
+      if (mine.size() >= kOldSettingsBytes) throw std::runtime_error("an old rank would go on");
+      std::vector<Bytes> parts(4, Bytes(mine.begin(), mine.end()));
+      parts[2] = parts[3] = theirs;
+      return parts;
+    };
+    return Child(rank_process(gathers({.rank = 1, .size = 4, .all_gather_bytes = gather}))).output();
+  };
+  Bytes later = of_version_99(Admitted{});
+  later.resize(6);
+  EXPECT_EQ(outcome(later),
+            "bootstrap [2 3] the protocol is version 3 on ranks 0-1, but version 99 on ranks 2-3; run the same "
+            "dictcomm on all ranks");
+  EXPECT_CONTAINS(outcome(old), "bootstrap [2 3] the protocol is version 3 on ranks 0-1, but older or not dictcomm's");
 }
 
 TEST(SlowMeeting, WarnsOnceOfWhoIsMissing) {

@@ -3,8 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <filesystem>
-#include <fstream>
 #include <random>
 
 #include <dictcomm/error.hpp>
@@ -131,31 +129,6 @@ TEST(Settings, ABadOneIsNamed) {
   EXPECT_CONTAINS(error_of(Errc::invalid_argument, [] { settings({}, {.max_bytes = 0}); }), "Config::max_bytes");
 }
 
-TEST(MemoryLimit, IsTheLeastOfTheHostAndEveryEnclosingCgroup) {
-  const std::string root = ::testing::TempDir() + "dictcomm-cgroup-" + std::to_string(getpid());
-  const auto write = [&](const std::string& path, const char* text) {
-    std::filesystem::create_directories(std::filesystem::path(root + path).parent_path());
-    std::ofstream(root + path) << text;
-  };
-  std::string label;
-  std::uint64_t host_kib = 0;
-  std::ifstream("/proc/meminfo") >> label >> host_kib;
-  EXPECT_GE(memory_limit(root), host_kib * 1024);  // a container may show less in meminfo
-
-  write("/proc/self/cgroup", "0::/job/step\n");
-  write("/sys/fs/cgroup/job/step/memory.max", "max\n");
-  write("/sys/fs/cgroup/job/memory.max", "5000\n");
-  write("/sys/fs/cgroup/memory.max", "9000\n");
-  EXPECT_EQ(memory_limit(root), 5000U);
-
-  write("/proc/self/cgroup", "5:cpu,cpuacct:/other\n4:memory:/not/mounted\n");
-  write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n");
-  EXPECT_EQ(memory_limit(root), 7000U);
-  write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
-  EXPECT_EQ(memory_limit(root), memory_limit(root + "/nothing"));
-  std::filesystem::remove_all(root);
-}
-
 Variables own() { return {{"DICTCOMM_RANK", "1"}, {"DICTCOMM_SIZE", "2"}, {"DICTCOMM_RENDEZVOUS", "@own"}}; }
 Variables master() { return {{"MASTER_ADDR", "node-a"}, {"MASTER_PORT", "29500"}}; }
 Variables plain() { return master() + Variables{{"RANK", "2"}, {"WORLD_SIZE", "3"}}; }
@@ -180,11 +153,45 @@ TEST(Placement, TakesEachFieldFromTheFirstSourceThatHasIt) {
   EXPECT_EQ(place(all, {.rank = 5, .size = 6, .rendezvous = "b:1"}), "5/6 b:1");
   EXPECT_EQ(place(all, {.rank = 0}), "0/2 @own");
   EXPECT_EQ(place(all), "1/2 @own");
-  EXPECT_EQ(place(open_mpi() + srun() + plain()), "3/4 @dictcomm-" + std::to_string(geteuid()) + "-job@1-4711");
+  EXPECT_EQ(place(open_mpi() + srun()), "3/4 @dictcomm-" + std::to_string(geteuid()) + "-job@1-4711");
   EXPECT_EQ(place(open_mpi(), {.rendezvous = "b:1"}), "3/4 b:1");
-  EXPECT_EQ(place(srun() + plain()), "4/5 node-a:29500");
+  EXPECT_EQ(place(srun() + master()), "4/5 node-a:29500");
   EXPECT_EQ(place(plain() + Variables{{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}}), "2/3 node-a:29500");
   EXPECT_EQ(place(master(), {.rank = 1, .size = 2}), "1/2 node-a:29500");
+}
+
+// No ancestor of this process has these variables, so only their values can tell which launcher is the inner one.
+TEST(Placement, ALauncherOfOneTaskForEachHostCarriesALargerOne) {
+  const Variables one_mpi_task{
+      {"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "1"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "1"}};
+  const Variables two_hosts{
+      {"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}, {"SLURM_STEP_TASKS_PER_NODE", "1(x2)"}};
+  const Variables pmi2{{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}};
+  for (const Variables& outer :
+       {one_mpi_task, two_hosts, two_hosts + pmi2, Variables{{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}}}) {
+    EXPECT_EQ(place(outer + plain()), "2/3 node-a:29500");
+  }
+}
+
+TEST(Placement, LaunchersThatDisagreeAreAnErrorThatShowsBoth) {
+  const std::string error = place_error(open_mpi() + plain());
+  EXPECT_CONTAINS(error, "OMPI_COMM_WORLD_RANK=3, OMPI_COMM_WORLD_SIZE=4");
+  EXPECT_CONTAINS(error, "(RANK=2, WORLD_SIZE=3)");
+  EXPECT_CONTAINS(place_error(srun() + plain()), "SLURM_PROCID=4");
+  EXPECT_CONTAINS(place_error(open_mpi() + Variables{{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}}), "PMI_SIZE=2");
+
+  // The error's advice works.
+  EXPECT_EQ(place(open_mpi() + plain(), {.rank = 2, .size = 3}), place(plain()));
+  EXPECT_EQ(place(open_mpi() + plain(), {.rank = 3, .size = 4}), place(open_mpi()));
+  // A script that copies the launcher's numbers, or sets only one of the two, is no second launcher.
+  EXPECT_EQ(place(open_mpi() + master() + Variables{{"RANK", "3"}, {"WORLD_SIZE", "4"}}), place(open_mpi()));
+  EXPECT_EQ(place(open_mpi() + Variables{{"WORLD_SIZE", "2"}}), place(open_mpi()));
+}
+
+TEST(Placement, MpichInPortModeIsNeverTakenForAWorldOfOne) {
+  const Variables rank{{"PMI_PORT", "nonsense"}, {"PMI_ID", "1"}, {"MPI_LOCALNRANKS", "2"}};
+  EXPECT_CONTAINS(place_error(rank), "PMI_PORT is \"nonsense\"");
+  EXPECT_EQ(place(rank, {.size = 2, .rendezvous = "a:1"}), "1/2 a:1");
 }
 
 TEST(Placement, RanksKnownToShareAHostMeetOnALocalSocketOfTheirJob) {
@@ -201,11 +208,12 @@ TEST(Placement, RanksKnownToShareAHostMeetOnALocalSocketOfTheirJob) {
 
 TEST(Placement, ALauncherThatCannotBeUsedSaysWhatToSet) {
   const Variables two_hosts = open_mpi() + Variables{{"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}, {"PMIX_NAMESPACE", ""}};
+  const Variables torchrun = plain() + Variables{{"TORCHELASTIC_RUN_ID", "none"}};
   const std::pair<Variables, const char*> cases[] = {{two_hosts, "Open MPI"},
                                                      {open_mpi() + Variables{{"PMIX_NAMESPACE", ""}}, "Open MPI"},
                                                      {{{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}}, "MPICH"},
                                                      {srun(), "srun"},
-                                                     {plain() + Variables{{"TORCHELASTIC_RUN_ID", "none"}}, "torchrun"},
+                                                     {torchrun + Variables{{"MASTER_ADDR", ""}}, "torchrun"},
                                                      {plain() + Variables{{"MASTER_PORT", ""}}, "WORLD_SIZE"}};
   for (const auto& [variables, launcher] : cases) {
     EXPECT_CONTAINS(place_error(variables), launcher);
@@ -259,8 +267,8 @@ std::vector<rendezvous::Message> samples() {
 
 TEST(RendezvousMessages, HaveAFixedLayout) {
   using namespace std::string_view_literals;
-  EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t"}),
-            bytes_of("DCRV\2\0\0\0\x19\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t"sv));
+  EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t", 259}),
+            bytes_of("DCRV\3\0\0\0\x1b\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"sv));
 }
 
 TEST(RendezvousMessages, AreParsedOnlyWhenWholeAndLeaveWhatFollows) {
@@ -295,7 +303,7 @@ TEST(RendezvousMessages, DamageGivesAnErrorOrAMessageThatMeansThoseBytes) {
     }
   }
   EXPECT_GT(refused, 0);
-  const Bytes header = bytes_of(std::string_view("DCRV\2\0\2\0\0\0\0\0\0\1\0\0", 16));
+  const Bytes header = bytes_of(std::string_view("DCRV\3\0\2\0\0\0\0\0\0\1\0\0", 16));
   EXPECT_CONTAINS(error_of(Errc::bootstrap, [&] { rendezvous::parse_message(header, 100); }), "over the limit of 100");
 }
 

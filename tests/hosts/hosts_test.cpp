@@ -110,6 +110,14 @@ class Hosts : public Namespaces {
   void start_all(const RankBody& body) {
     for (int rank = 0; rank < kRanks; ++rank) start(rank, body);
   }
+  // As a script does it that knows only torch's variables.
+  void start_with_master(int rank, const std::string& address, Variables variables = {}) {
+    variables.insert({{"RANK", std::to_string(rank)},
+                      {"WORLD_SIZE", std::to_string(kRanks)},
+                      {"MASTER_ADDR", address},
+                      {"MASTER_PORT", "29500"}});
+    ranks_.try_emplace(rank, host(rank / 2).runs(program({SELF_PATH, "--rank"}, variables)));
+  }
   void start_working() {
     start_all(work_until_it_fails);
     for (auto& [rank, child] : ranks_) child.await("working\n");
@@ -190,6 +198,26 @@ TEST_F(Hosts, SurvivorsNameAKilledRank) {
                    fmt::format("rank {} (host{}, pid", victim, victim / 2));
     }
   }
+}
+
+TEST_F(Hosts, ASurvivorNamesDeadRanksThatWereNotItsNeighbours) {
+  start_working();
+  for (const int signal : {SIGSTOP, SIGKILL}) {
+    for (int rank = 1; rank < kRanks; ++rank) kill(ranks_.at(rank).pid(), signal);
+  }
+  expect_error(0, "peer_failed of 1 2 3 4 5 6 7:", "rank 5 (host2, pid");
+}
+
+TEST_F(Hosts, TheMastersNameMayResolveLate) {
+  for (int rank = 0; rank < kRanks; ++rank) start_with_master(rank, "master", {{"DICTCOMM_WARN_AFTER", "100ms"}});
+  for (auto& [rank, child] : ranks_) child.await("cannot look up the host \"master\"");
+  for (int i = 0; i < Network::kHosts; ++i) host(i).set_names("10.77.0.10 master\n");
+  for (auto& [rank, child] : ranks_) ASSERT_TRUE(child.output().ends_with(expected_report(rank))) << child.output();
+}
+
+TEST_F(Hosts, TheMasterMayCallItselfLocalhost) {
+  for (int rank = 0; rank < kRanks; ++rank) start_with_master(rank, rank < 2 ? "localhost" : "host0");
+  expect_reports();
 }
 
 TEST_F(Hosts, ACutLinkIsATimeoutThatNamesTheOtherSide) {

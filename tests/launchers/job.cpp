@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <functional>
 #include <iostream>
 #include <set>
 #include <sstream>
@@ -57,12 +58,51 @@ void connect_halves() {
   say("world rank ", rank, " is ", comm.rank(), " of ", comm.size(), ": sum ", comm.all_reduce(rank).as<int>());
 }
 
-void connect_wrongly(MPI_Comm comm) {
+void say_error(const std::function<void()>& action) {
   try {
-    dc::connect(comm);
+    action();
   } catch (const dc::Error& error) {
     say(name(error.code()), ": ", error.what());
   }
+}
+
+void connect_wrongly(MPI_Comm comm, const dc::Config& config = {}) {
+  say_error([&] { dc::connect(comm, config); });
+}
+
+// A connect that fails may leave a collective pending, so each gets an MPI communicator of its own.
+void on_a_copy(const std::function<void(MPI_Comm, int)>& action) {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm copy = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+  action(copy, rank);
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+// Rank 1 comes once rank 0 has given up, and so has MPI use the buffers that rank 0 left with it.
+void connect_in_turns(MPI_Comm comm, int rank) {
+  if (rank == 0) connect_wrongly(comm);
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (rank == 1) connect_wrongly(comm);
+}
+
+void connect_interrupted(MPI_Comm comm, int rank) {
+  if (rank == 0) connect_wrongly(comm, {.connect_timeout = std::chrono::hours(1), .interrupted = [] { return true; }});
+}
+
+// Rank 1 gathers the length of its greeting and then the greeting, as a later version would.
+void connect_to_version_99(MPI_Comm comm, int rank) {
+  if (rank == 0) return connect_wrongly(comm, {.connect_timeout = std::chrono::seconds(30)});
+  std::string greetings("......DCRV\x63\0", 12);
+  int lengths[] = {0, 6};
+  const int starts[] = {0, 6};
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Iallgather(MPI_IN_PLACE, 1, MPI_INT, lengths, 1, MPI_INT, comm, &request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  if (lengths[0] != 6) throw std::runtime_error("rank 0 did not begin with a greeting");
+  MPI_Iallgatherv(MPI_IN_PLACE, 6, MPI_BYTE, greetings.data(), lengths, starts, MPI_BYTE, comm, &request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
 void count_pmix_libraries() {
@@ -79,11 +119,7 @@ void count_pmix_libraries() {
 void connect_late() {
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  try {
-    if (rank == 0) dc::Communicator::connect({.connect_timeout = std::chrono::milliseconds(200)});
-  } catch (const dc::Error& error) {
-    say(name(error.code()), ": ", error.what());
-  }
+  if (rank == 0) say_error([] { dc::Communicator::connect({.connect_timeout = std::chrono::milliseconds(200)}); });
   MPI_Barrier(MPI_COMM_WORLD);
   connect();
 }
@@ -114,11 +150,7 @@ void abort_first_attempt() {
   auto comm = dc::Communicator::connect();
   auto spare = dc::Communicator::connect();
   if (comm.rank() == 1) comm.abort("bad batch");
-  try {
-    comm.barrier();
-  } catch (const dc::Error& error) {
-    say(name(error.code()), ": ", error.what());
-  }
+  say_error([&] { comm.barrier(); });
   spare.barrier();  // torchrun ends all workers as soon as one has failed
   throw std::runtime_error("the first attempt fails");
 }
@@ -131,6 +163,10 @@ void run(const std::string& step) {
   if (step == "halves") return connect_halves();
   if (step == "wrong-time") return connect_wrongly(MPI_COMM_WORLD);
   if (step == "null") return connect_wrongly(MPI_COMM_NULL);
+  if (step == "refused") return say_error(connect);
+  if (step == "absent") return on_a_copy(connect_in_turns);
+  if (step == "interrupted") return on_a_copy(connect_interrupted);
+  if (step == "other-version") return on_a_copy(connect_to_version_99);
   if (step == "count-pmix") return count_pmix_libraries();
   if (step == "late") return connect_late();
   if (step == "batches") return batch_statistics();

@@ -3,7 +3,7 @@
 # Each case has a network and processes of its own, so nothing that it starts can be reached or can outlive it.
 set -euo pipefail
 shopt -s extglob
-: "${JOB:?}" "${MPIRUN:?}" "${CXX:?}" "${DEPS:?}" "${HAS_PMIX:?}"
+: "${JOB:?}" "${CLI:?}" "${MPIRUN:?}" "${CXX:?}" "${DEPS:?}" "${HAS_PMIX:?}"
 
 fail() { echo "FAILED: $*" && exit 1; }
 
@@ -40,6 +40,12 @@ run() {
   timeout -k 5 90 "$@" </dev/null &>output || status=$?
   cat output
   ((status == 0)) || fail "it exited with $status"
+}
+
+# run_to_fail COMMAND...: the same for one that must fail, and by itself.
+run_to_fail() {
+  # shellcheck disable=SC2016 # for the inner shell
+  run sh -c '! "$@"' - "$@"
 }
 
 # expect COUNT PATTERN: that many whole lines match.
@@ -80,6 +86,15 @@ beside_mpi() {
   expect_halves
 }
 
+# with_absent_rank LAUNCHER_OF_2_RANKS... JOB
+with_absent_rank() {
+  DICTCOMM_CONNECT_TIMEOUT=' 300 MS' run "$@" init absent interrupted other-version mpi-sum finalize
+  expect 2 'bootstrap: .*not every rank of the MPI communicator .* within the connect timeout.*'
+  expect 1 'bootstrap: connect() was interrupted'
+  expect 1 'bootstrap: .*version [0-9]* on rank 0, but version 99 on rank 1.*'
+  expect 2 'MPI has 2 ranks'
+}
+
 # through_pmix MPIRUN JOB: ranks that aren't told how many share their host take it that there are several.
 through_pmix() {
   ((HAS_PMIX)) || skip "dictcomm was built without pmix.h"
@@ -93,6 +108,50 @@ through_pmix() {
   expect 2 'copies of libpmix: 1'
 }
 
+# Writes ./loop FIRST_RANK SIZE PORT COMMAND..., a launcher of two ranks.
+write_loop() {
+  cat >loop <<'END'
+#!/bin/sh
+first=$1
+export WORLD_SIZE=$2 MASTER_ADDR=localhost MASTER_PORT=$3
+shift 3
+RANK=$((first + 1)) "$@" &
+RANK=$first "$@" && wait $!
+END
+  chmod +x loop
+}
+
+# Makes host0 and host1 beside this one, "head", and writes ./on HOST COMMAND..., which stands in for ssh.
+make_hosts() {
+  hostname head
+  printf '%s\n' '127.0.0.1 localhost' '10.77.0.1 head' '10.77.0.10 host0' '10.77.0.11 host1' >hosts
+  mount --bind hosts /etc/hosts
+  mount -t tmpfs tmpfs /run # where ip keeps its namespaces
+  ip link add switch type bridge
+  ip address add 10.77.0.1/24 dev switch
+  ip link set switch up
+  for i in 0 1; do
+    ip netns add host$i
+    ip link add port$i type veth peer name eth0 netns host$i
+    ip link set port$i master switch up
+    ip -n host$i address add 10.77.0.1$i/24 dev eth0
+    ip -n host$i link set lo up
+    ip -n host$i link set eth0 up
+  done
+  for _ in {1..250}; do
+    if [[ $(ip -n host0 link show eth0 && ip -n host1 link show eth0) == *"state UP"*"state UP"* ]]; then break; fi
+    sleep 0.02
+  done
+  cat >on <<'END'
+#!/bin/sh
+host=$1
+shift
+exec ip netns exec "$host" unshare --uts --ipc sh -c "hostname $host; $*"
+END
+  chmod +x on
+  export UCX_NET_DEVICES=eth0
+}
+
 build_for_open_mpi() {
   find_program "Open MPI $1" "Open( MPI|RTE)\) $1\." "$MPIRUN" mpirun.openmpi "$DEPS/openmpi/bin/mpirun"
   build_job
@@ -101,6 +160,7 @@ build_for_open_mpi() {
 open_mpi() {
   build_for_open_mpi "$1"
   beside_mpi "$program" --oversubscribe -n 3 ./job
+  with_absent_rank "$program" --oversubscribe -n 2 ./job
   through_pmix "$program" ./job
   run "$program" --oversubscribe -n 2 env -u OMPI_COMM_WORLD_LOCAL_SIZE ./job init finalize connect
   expect_sums 2 1
@@ -117,11 +177,34 @@ test_Variables() {
   expect_sums 2 1
 }
 
+test_Nested() {
+  write_loop
+  local mpirun=("$MPIRUN" --oversubscribe --bind-to none)
+  for outer in "${mpirun[*]} -n 1" "$CLI run -n 1" "env RANK=0 WORLD_SIZE=1"; do
+    for inner in "./loop 0 2 29500" "${mpirun[*]} -n 2" "$CLI run -n 2"; do
+      [[ ${outer%% *} != "${inner%% *}" ]] || continue
+      # shellcheck disable=SC2086 # each is several words
+      run $outer $inner "$JOB" connect
+      expect_sums 2 1
+    done
+  done
+  # Each of two tasks starts a half of one world, and then a world of its own.
+  # shellcheck disable=SC2016 # for the inner shell
+  run "${mpirun[@]}" -n 2 sh -c './loop $((2 * OMPI_COMM_WORLD_RANK)) 4 29500 "$0" connect &&
+    ./loop 0 2 $((29501 + OMPI_COMM_WORLD_RANK)) "$0" connect' "$JOB"
+  expect_sums 4 1
+  expect_sums 2 2
+  run_to_fail "${mpirun[@]}" -n 2 env RANK=0 WORLD_SIZE=1 "$JOB" connect
+  grep -q '^failed: .*OMPI_COMM_WORLD_SIZE=2.* WORLD_SIZE=1' output || fail "no error shows both launchers"
+  expect 0 'rank .*'
+}
+
 test_MpiHeader() {
   run "$MPIRUN" --oversubscribe -n 3 "$JOB" wrong-time init halves null finalize wrong-time
   expect_halves
   expect 6 'bootstrap: .* between MPI_Init and MPI_Finalize'
   expect 3 'bootstrap: .* MPI_COMM_NULL'
+  with_absent_rank "$MPIRUN" --oversubscribe -n 2 "$JOB"
 }
 
 test_Pmix() { through_pmix "$MPIRUN" "$JOB"; }
@@ -137,11 +220,64 @@ test_Mpich() {
   run sh -c '"$0" -n 2 timeout 60 ./job connect & "$0" -n 3 timeout 60 ./job connect && wait $!' "$program"
   expect_sums 2 1
   expect_sums 3 1
+  with_absent_rank "$program" -n 2 ./job
+}
+
+test_MpichPort() {
+  find_program MPICH HYDRA "$DEPS/mpich/bin/mpirun" mpirun.mpich
+  build_job
+  for size in 1 2; do
+    run "$program" -pmi-port -n $size ./job connect
+    expect_sums $size 1
+  done
+  beside_mpi "$program" -pmi-port -n 3 ./job
+  run "$program" -pmi-port -n 2 ./job init refused mpi-sum finalize
+  expect 2 'bootstrap: .*-pmi-port.*connect(MPI_Comm).*'
+  expect 2 'MPI has 2 ranks'
+}
+
+test_MpichHosts() {
+  find_program MPICH HYDRA "$DEPS/mpich/bin/mpirun" mpirun.mpich
+  build_job
+  make_hosts
+  # No rank shares a host with mpirun.
+  local spread=("$program" -launcher rsh -launcher-exec "$scratch/on" -hosts 'host1:2,host0:1' -n 3)
+  for mode in "" -pmi-port; do
+    run "${spread[@]}" $mode ./job connect connect
+    expect_sums 3 2
+    beside_mpi "${spread[@]}" $mode ./job
+  done
+  run "${spread[@]}" ./job init connect mpi-sum finalize connect
+  expect_sums 3 2
+  expect 3 'MPI has 3 ranks'
+  # shellcheck disable=SC2016 # for the inner shell
+  run "${spread[@]}" bash -c './job refused {PMI_FD}>&-'
+  expect 3 'bootstrap: .*PMI_FD has been closed.*DICTCOMM_RENDEZVOUS.*'
+}
+
+find_torchrun() {
+  program=$(command -v "$DEPS/torch/bin/torchrun" torchrun | head -n 1 || true)
+  [[ -n $program ]] || skip "found no torchrun; ./dev test -L launchers gets it"
+}
+
+test_TorchrunHosts() {
+  find_torchrun
+  make_hosts
+  local node="$program --no-python --nnodes 2 --nproc_per_node 2" job="$JOB connect connect"
+  run sh -c "./on host1 $node --node_rank 1 --master_addr host0 $job &
+    ./on host0 $node --node_rank 0 --master_addr localhost $job && wait \$!"
+  expect_sums 4 2
+  node+=" --rdzv_backend c10d --rdzv_endpoint host0:29400"
+  run sh -c "./on host1 $node $job & ./on host0 $node $job && wait \$!"
+  expect_sums 4 2
 }
 
 test_Torchrun() {
-  program=$(command -v "$DEPS/torch/bin/torchrun" torchrun | head -n 1 || true)
-  [[ -n $program ]] || skip "found no torchrun; ./dev test -L launchers gets it"
+  find_torchrun
+  run "$program" --no-python --nproc_per_node 1 "$MPIRUN" --oversubscribe -n 2 "$JOB" connect
+  expect_sums 2 1
+  run "$CLI" run -n 1 "$program" --no-python --nproc_per_node 2 "$JOB" connect
+  expect_sums 2 1
   run "$program" --no-python --nproc_per_node 1 "$JOB" batches
   expect 1 'of 1: x 2, xx 4'
   run "$program" --no-python --nproc_per_node 3 --max_restarts 1 "$JOB" abort-first-attempt batches connect
@@ -201,6 +337,10 @@ test_Srun() {
       expect_sums 3 2
     done
   done
+  write_loop
+  # shellcheck disable=SC2016 # for the inner shell
+  run srun -N 2 -n 2 sh -c './loop $((2 * SLURM_PROCID)) 4 29500 "$0" connect' "$JOB"
+  expect_sums 4 1
   # The nodes' names differ, so MPI takes them for two hosts.
   export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo
   build_for_open_mpi 4

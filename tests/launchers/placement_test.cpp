@@ -28,7 +28,7 @@ std::string in_step(Variables changes, const Config& config = {}) {
   try {
     const Placement found = find_placement(config);
     outcome = found.point ? found.point->text() + " " + found.token : "";
-    if (found.through_pmix) outcome += "PMIx";
+    if (found.carrier == Carrier::pmix) outcome += "PMIx";
   } catch (const Error& error) {
     outcome = error.what();
   }

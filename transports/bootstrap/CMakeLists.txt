@@ -1,11 +1,19 @@
 target_sources(dictcomm_transports PRIVATE
   address.cpp
+  ancestry.cpp
   bootstrap.cpp
+  card.cpp
+  cgroup.cpp
+  connect_wait.cpp
+  cores.cpp
   interruption.cpp
   invitation.cpp
   launchers.cpp
+  listeners.cpp
   memory_limit.cpp
   messages.cpp
+  nesting.cpp
+  pmi.cpp
   rendezvous_hub.cpp
   rendezvous_spoke.cpp
   settings.cpp

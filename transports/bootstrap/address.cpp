@@ -35,6 +35,12 @@ bool is_host(std::string_view host) {
 
 }  // namespace
 
+bool SocketAddress::is_loopback() const {
+  if (family() == AF_INET6) return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr);
+  return family() == AF_INET &&
+         ntohl(reinterpret_cast<const sockaddr_in*>(&storage)->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+}
+
 std::string SocketAddress::text() const {
   if (family() == AF_UNIX) {
     const std::string_view bytes(reinterpret_cast<const char*>(&storage), length);
@@ -63,6 +69,22 @@ std::optional<MeetingPoint> parse_meeting_point(std::string_view text) {
   const auto port = parse_count(text.substr(colon + 1));
   if (!port || *port == 0 || *port > UINT16_MAX) return std::nullopt;
   return MeetingPoint{std::string(host), static_cast<std::uint16_t>(*port)};
+}
+
+std::string first_host(std::string_view list) {
+  std::string host;
+  while (!list.empty() && list.front() != ',') {
+    if (list.front() == '[') {
+      const std::size_t end = list.find(']');
+      if (end == std::string_view::npos) return "";
+      host += list.substr(1, list.find_first_of("-,]") - 1);
+      list.remove_prefix(end);
+    } else {
+      host += list.front();
+    }
+    list.remove_prefix(1);
+  }
+  return host;
 }
 
 std::vector<SocketAddress> resolve(const MeetingPoint& point) {

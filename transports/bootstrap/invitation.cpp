@@ -13,6 +13,7 @@
 #include <dictcomm/error.hpp>
 
 #include "transports/bootstrap/interruption.hpp"
+#include "transports/bootstrap/pmi.hpp"
 #include "transports/bootstrap/pmix.hpp"
 #include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/socket.hpp"
@@ -54,17 +55,20 @@ std::vector<std::string> own_hosts() {
   return hosts;
 }
 
-// "TOKEN PORT ADDRESS..."
-std::string write_invitation() {
-  return fmt::format("{} {} {}", random_token(), reserve_port(), fmt::join(own_hosts(), " "));
+std::string write_invitation(int rank) {
+  return rank == 0 ? Invitation{random_token(), reserve_port(), own_hosts()}.text() : "";
+}
+
+const std::string& through_pmi(int rank, Clock::time_point deadline) {
+  static const std::string invitation = pmi::broadcast(rank, write_invitation(rank), deadline);
+  return invitation;
 }
 
 // PMIx can block anywhere, so it gets a thread. One that overruns is left waiting, and the next connect waits for it.
-const std::string& await_invitation(int rank, Clock::time_point deadline) {
+const std::string& through_pmix(int rank, Clock::time_point deadline) {
   std::thread thread;
   static const std::shared_future<std::string> invitation = [rank, &thread] {
-    std::packaged_task<std::string()> task(
-        [rank] { return pmix::broadcast(rank, rank == 0 ? write_invitation() : ""); });
+    std::packaged_task<std::string()> task([rank] { return pmix::broadcast(rank, write_invitation(rank)); });
     std::shared_future<std::string> result = task.get_future();
     const SignalsBlocked blocked;
     thread = std::thread(std::move(task));
@@ -109,21 +113,29 @@ MeetingPoint find_route(std::vector<std::string> hosts, std::uint16_t port, Cloc
 
 }  // namespace
 
-void place_through_pmix(Placement& placement, Clock::time_point deadline) {
+std::string Invitation::text() const { return fmt::format("{} {} {}", token, port, fmt::join(hosts, " ")); }
+
+std::optional<Invitation> parse_invitation(const std::string& text) {
+  std::istringstream words(text);
+  Invitation invitation;
+  if (!(words >> invitation.token >> invitation.port) || invitation.port == 0) return std::nullopt;
+  for (std::string host; words >> host;) invitation.hosts.push_back(host);
+  return invitation;
+}
+
+void place_by_invitation(Placement& placement, Clock::time_point deadline) {
+  const bool is_pmix = placement.carrier == Carrier::pmix;
   try {
-    std::istringstream words(await_invitation(placement.rank, deadline));
-    std::string token;
-    std::uint16_t port = 0;
-    if (!(words >> token >> port) || port == 0) throw std::runtime_error("rank 0's invitation cannot be understood");
-    std::vector<std::string> hosts;
-    for (std::string host; words >> host;) hosts.push_back(host);
-    if (placement.token.empty()) placement.token = token;
-    placement.point = placement.rank == 0 ? MeetingPoint{any_host_address(), port} : find_route(hosts, port, deadline);
+    const auto invitation = parse_invitation((is_pmix ? through_pmix : through_pmi)(placement.rank, deadline));
+    if (!invitation) throw std::runtime_error("rank 0's invitation cannot be understood");
+    if (placement.token.empty()) placement.token = invitation->token;
+    placement.point = placement.rank == 0 ? MeetingPoint{any_host_address(), invitation->port}
+                                          : find_route(invitation->hosts, invitation->port, deadline);
   } catch (const Error&) {
     throw;
   } catch (const std::runtime_error& error) {
-    throw Error(Errc::bootstrap, fmt::format("rank {} cannot meet the others through PMIx: {}; to do without PMIx, {}",
-                                             placement.rank, error.what(), kSetRendezvous));
+    throw Error(Errc::bootstrap, fmt::format("rank {0} cannot meet the others through {1}: {2}; to do without {1}, {3}",
+                                             placement.rank, is_pmix ? "PMIx" : "PMI", error.what(), kSetRendezvous));
   }
 }
 

@@ -5,12 +5,14 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
-#include <sstream>
+#include <vector>
 
 #include <dictcomm/error.hpp>
 
+#include "transports/bootstrap/ancestry.hpp"
 #include "transports/bootstrap/messages.hpp"
+#include "transports/bootstrap/nesting.hpp"
+#include "transports/bootstrap/pmi.hpp"
 #include "transports/bootstrap/pmix.hpp"
 #include "transports/bootstrap/variables.hpp"
 #include "transports/host.hpp"
@@ -54,23 +56,24 @@ std::string master_port_job() {
   return port.empty() ? "" : fmt::format("port-{}-{}", port, variable("TORCHELASTIC_RESTART_COUNT"));
 }
 
-// MPICH names its jobs only over PMI_FD, which a process can use once and which is left for MPI_Init. But it starts
-// the ranks of a host from one proxy, perhaps through scripts.
+// MPICH names its jobs only over PMI, which is better left to MPI_Init. But it starts the ranks of a host from one
+// proxy, perhaps through scripts.
 std::string hydra_job() {
-  constexpr int kMostAncestors = 64;
-  pid_t pid = getppid();
-  for (int step = 0; step < kMostAncestors && pid > 0; ++step) {
-    std::string line;  // "PID (NAME) STATE PARENT ..."
-    if (!std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), line)) break;
-    if (line.find(" (hydra_pmi_proxy) ") != std::string::npos) {
-      struct stat pids {};  // containers that share a network each count their processes from 1
-      stat("/proc/self/ns/pid", &pids);
-      return fmt::format("hydra-{}-{}", pids.st_ino, pid);
-    }
-    char state = 0;
-    if (!(std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> pid)) break;
+  const pid_t proxy = Ancestry().find("hydra_pmi_proxy");
+  struct stat pids {};  // containers that share a network each count their processes from 1
+  stat("/proc/self/ns/pid", &pids);
+  return proxy == 0 ? "" : fmt::format("hydra-{}-{}", pids.st_ino, proxy);
+}
+
+Given size_from_pmi_port() {
+  try {
+    return {std::to_string(pmi::world_size()), "the size that PMI gave"};
+  } catch (const std::runtime_error& error) {
+    fail(
+        fmt::format("this process runs under mpiexec -pmi-port, and cannot ask it for the world size: {}; leave out "
+                    "that flag, set DICTCOMM_SIZE, or use connect(MPI_Comm)",
+                    error.what()));
   }
-  return "";
 }
 
 std::string slurm_job() {
@@ -80,30 +83,13 @@ std::string slurm_job() {
   return fmt::format("slurm-{}.{}-{}", job, step, variable("SLURM_STEP_LAUNCHER_PORT"));
 }
 
-// Of a list such as "gpu[07-09,12]-ib,login".
-std::string first_slurm_host(std::string_view list) {
-  std::string host;
-  while (!list.empty() && list.front() != ',') {
-    if (list.front() == '[') {
-      const std::size_t end = list.find(']');
-      if (end == std::string_view::npos) return "";
-      host += list.substr(1, list.find_first_of("-,]") - 1);
-      list.remove_prefix(end);
-    } else {
-      host += list.front();
-    }
-    list.remove_prefix(1);
-  }
-  return host;
-}
-
 // The step's first host, at a port below those that Linux hands out. Should another step have that port, rank 0
 // cannot listen, and the token keeps the others out of that step's meeting.
 bool place_in_slurm_step(Placement& placement) {
   constexpr std::uint64_t kFirstPort = 20000;
   constexpr std::uint64_t kPorts = 9000;
   constexpr std::uint64_t kPortsPerJob = 61;  // so that the steps of neighbouring jobs differ
-  const std::string host = first_slurm_host(variable("SLURM_STEP_NODELIST"));
+  const std::string host = first_host(variable("SLURM_STEP_NODELIST"));
   const auto job = parse_count(variable("SLURM_JOB_ID"));
   const auto step = parse_count(variable("SLURM_STEP_ID"));
   if (host.empty() || !job || !step) return false;
@@ -117,6 +103,8 @@ bool place_in_slurm_step(Placement& placement) {
   return true;
 }
 
+bool under_torchrun() { return is_set("TORCHELASTIC_RUN_ID"); }
+
 // A batch script has SLURM_PROCID but no step, and a step of one task may be a script that starts the ranks.
 bool in_slurm_step() { return is_set("SLURM_STEP_NUM_TASKS") && variable("SLURM_STEP_NUM_TASKS") != "1"; }
 
@@ -127,43 +115,145 @@ bool under_other_pmix() {
 
 struct Launcher {
   const char* name;
+  LauncherKind kind;
   bool (*detected)();
   const char* rank;
-  const char* size;
+  const char* size = nullptr;
+  Given (*ask_size)() = nullptr;  // where no variable has it
   const char* local_size = nullptr;
+  const char* run = nullptr;       // a further variable that tells one of its jobs from another
   std::string (*job)() = nullptr;  // a name that no other job on this host has, or nothing
-  bool holds_master_port = false;
-  bool may_serve_pmix = false;
+  Carrier may_serve = Carrier::none;
   bool (*place_between_hosts)(Placement&) = nullptr;
 };
 
-// Launchers nest, so the one that is usually innermost comes first.
+// Of launchers that give the same rank and size, the first counts.
 constexpr Launcher kLaunchers[] = {
-    {"torchrun", [] { return is_set("TORCHELASTIC_RUN_ID"); }, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
-     master_port_job, true},
-    {"Open MPI's mpirun", [] { return is_set("OMPI_COMM_WORLD_SIZE"); }, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-     "OMPI_COMM_WORLD_LOCAL_SIZE", open_mpi_job, false, true},
+    {.name = "torchrun",
+     .kind = LauncherKind::torchrun,
+     .detected = under_torchrun,
+     .rank = "RANK",
+     .size = "WORLD_SIZE",
+     .local_size = "LOCAL_WORLD_SIZE",
+     .run = "TORCHELASTIC_RUN_ID",
+     .job = master_port_job},
+    {.name = "Open MPI's mpirun",
+     .kind = LauncherKind::mpirun,
+     .detected = [] { return is_set("OMPI_COMM_WORLD_SIZE"); },
+     .rank = "OMPI_COMM_WORLD_RANK",
+     .size = "OMPI_COMM_WORLD_SIZE",
+     .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE",
+     .job = open_mpi_job,
+     .may_serve = Carrier::pmix},
     // `srun --mpi=pmi2` sets PMI_SIZE too.
-    {"a PMI launcher such as MPICH's mpirun",
-     [] { return is_set("PMI_SIZE") && (is_set("MPI_LOCALNRANKS") || !in_slurm_step()); }, "PMI_RANK", "PMI_SIZE",
-     "MPI_LOCALNRANKS", hydra_job},
+    {.name = "a PMI launcher such as MPICH's mpirun",
+     .kind = LauncherKind::mpirun,
+     .detected = [] { return is_set("PMI_SIZE") && (is_set("MPI_LOCALNRANKS") || !in_slurm_step()); },
+     .rank = "PMI_RANK",
+     .size = "PMI_SIZE",
+     .local_size = "MPI_LOCALNRANKS",
+     .job = hydra_job,
+     .may_serve = Carrier::pmi},
+    {.name = "MPICH's mpiexec -pmi-port",
+     .kind = LauncherKind::mpirun,
+     .detected = [] { return is_set("PMI_PORT") && is_set("PMI_ID"); },
+     .rank = "PMI_ID",
+     .ask_size = size_from_pmi_port,
+     .local_size = "MPI_LOCALNRANKS",
+     .run = "PMI_PORT",
+     .job = hydra_job,
+     .may_serve = Carrier::pmi},
     // On one host the tasks per node are a bare number, and on several a list such as "2(x3),1".
-    {"srun", in_slurm_step, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", slurm_job, false, true,
-     place_in_slurm_step},
-    {"a launcher that sets RANK or WORLD_SIZE", [] { return is_set("RANK") || is_set("WORLD_SIZE"); }, "RANK",
-     "WORLD_SIZE", "LOCAL_WORLD_SIZE", master_port_job},
+    {.name = "srun",
+     .kind = LauncherKind::srun,
+     .detected = in_slurm_step,
+     .rank = "SLURM_PROCID",
+     .size = "SLURM_STEP_NUM_TASKS",
+     .local_size = "SLURM_STEP_TASKS_PER_NODE",
+     .job = slurm_job,
+     .may_serve = Carrier::pmix,
+     .place_between_hosts = place_in_slurm_step},
+    {.name = "a launcher that sets RANK or WORLD_SIZE",
+     .kind = LauncherKind::script,
+     .detected = [] { return (is_set("RANK") || is_set("WORLD_SIZE")) && !under_torchrun(); },
+     .rank = "RANK",
+     .size = "WORLD_SIZE",
+     .local_size = "LOCAL_WORLD_SIZE",
+     .job = master_port_job},
     // PMIx gives the size only to its own clients.
-    {"a PMIx launcher", under_other_pmix, "PMIX_RANK", nullptr},
+    {.name = "a PMIx launcher", .kind = LauncherKind::mpirun, .detected = under_other_pmix, .rank = "PMIX_RANK"},
 };
 
-const Launcher* find_launcher() {
-  const auto* found =
-      std::find_if(std::begin(kLaunchers), std::end(kLaunchers), [](const Launcher& each) { return each.detected(); });
-  return found != std::end(kLaunchers) ? found : nullptr;
+std::optional<std::uint64_t> count_in(const char* name) {
+  return name != nullptr ? parse_count(variable(name)) : std::nullopt;
 }
 
+/// The launchers that this process is under.
+class Nest {
+ public:
+  Nest() {
+    for (const Launcher& launcher : kLaunchers) {
+      if (!launcher.detected()) continue;
+      if (first_ == nullptr) first_ = &launcher;
+      const bool has_size = launcher.size != nullptr ? is_set(launcher.size) : launcher.ask_size != nullptr;
+      if (is_set(launcher.rank) && has_size) add(launcher);
+    }
+  }
+
+  bool empty() const { return first_ == nullptr; }
+
+  /// The field, else its variable. But what `dictcomm run` has set is not meant for a launcher that it has started.
+  Given setting(const Given& field, const char* name) const {
+    const auto is_inside = [&](const Claim& claim) { return claim.age != 0 && claim.age < ancestry_.age({name}); };
+    const bool is_stale = ancestry_.setter(name) == "dictcomm" && std::ranges::any_of(claims_, is_inside);
+    return is_stale ? field : field.or_variable(name);
+  }
+
+  /// The innermost, or the one that a given rank and size point to. Null if there is none.
+  const Launcher* choose(const Given& rank, const Given& size) const {
+    const auto is_meant = [&](const Claim& claim) {
+      return rank && size && claim.rank == parse_count(rank.text) && claim.size == parse_count(size.text);
+    };
+    const bool has_hint = std::ranges::any_of(claims_, is_meant);
+    std::vector<Claim> claims;
+    std::vector<const Launcher*> launchers;
+    for (std::size_t i = 0; i < claims_.size(); ++i) {
+      if (has_hint && !is_meant(claims_[i])) continue;
+      claims.push_back(claims_[i]);
+      launchers.push_back(launchers_[i]);
+    }
+    return claims.empty() ? first_ : launchers[innermost(claims)];
+  }
+
+ private:
+  void add(const Launcher& launcher) {
+    const char* second = launcher.size != nullptr ? launcher.size : launcher.run;
+    const std::string local_size = variable(launcher.local_size);
+    const Claim claim{fmt::format("{} ({}={}, {}={})", launcher.name, launcher.rank, variable(launcher.rank), second,
+                                  variable(second)),
+                      launcher.kind,
+                      count_in(launcher.rank),
+                      count_in(launcher.size),
+                      count_in(launcher.size) == 1 || local_size == "1" ||
+                          (local_size.starts_with("1(x") && local_size.ends_with(')')),
+                      ancestry_.age({launcher.rank, launcher.size, launcher.run})};
+    // A script that only copies another launcher's numbers has no meeting point to offer.
+    if (launcher.kind == LauncherKind::script && !(is_set("MASTER_ADDR") && is_set("MASTER_PORT")) &&
+        std::ranges::any_of(claims_, [&](const Claim& other) { return other.agrees_with(claim); })) {
+      return;
+    }
+    claims_.push_back(claim);
+    launchers_.push_back(&launcher);
+  }
+
+  Ancestry ancestry_;
+  const Launcher* first_ = nullptr;  // even if it lacks a rank or a size, and so makes no claim
+  std::vector<Claim> claims_;
+  std::vector<const Launcher*> launchers_;  // of each claim
+};
+
 std::optional<MeetingPoint> local_point(const Launcher& launcher, int size) {
-  if (launcher.job == nullptr || parse_count(variable(launcher.local_size)) != size) return std::nullopt;
+  if (launcher.job == nullptr || count_in(launcher.local_size) != size) return std::nullopt;
   const std::string job = launcher.job();
   if (job.empty()) return std::nullopt;
   std::string name = fmt::format("dictcomm-{}-{}", geteuid(), job);
@@ -171,14 +261,23 @@ std::optional<MeetingPoint> local_point(const Launcher& launcher, int size) {
   return MeetingPoint{name};
 }
 
-std::optional<MeetingPoint> master_point() {
+bool place_at_master(Placement& placement) {
+  // Above the ports that Linux hands out. As the first is no multiple of their number, no port is its own spare.
+  constexpr int kFirstSpare = 61000;
+  constexpr int kSpares = 65536 - kFirstSpare;
+  // Ranks that one script starts on one host have met by then, and their job was never open to the network.
+  constexpr std::chrono::milliseconds kLoopbackOnly{2000};
+
   const std::string host = variable("MASTER_ADDR");
   const Given port = Given{}.or_variable("MASTER_PORT");
-  if (host.empty() || !port) return std::nullopt;
+  if (host.empty() || !port) return false;
   const std::string bracketed = host.starts_with('[') ? host : "[" + host + "]";
-  auto point = parse_meeting_point(fmt::format("{}:{}", bracketed, port.number(1, UINT16_MAX)));
-  if (!point) fail(fmt::format("MASTER_ADDR is \"{}\", but must be a host's name or address", host));
-  return point;
+  placement.point = parse_meeting_point(fmt::format("{}:{}", bracketed, port.number(1, UINT16_MAX)));
+  if (!placement.point) fail(fmt::format("MASTER_ADDR is \"{}\", but must be a host's name or address", host));
+  const bool spans_hosts = is_set("LOCAL_WORLD_SIZE") && count_in("LOCAL_WORLD_SIZE") != placement.size;
+  placement.leeway = {static_cast<std::uint16_t>(kFirstSpare + placement.point->port % kSpares), under_torchrun(),
+                      spans_hosts ? std::chrono::milliseconds(0) : kLoopbackOnly};
+  return true;
 }
 
 MeetingPoint given_point(const Given& rendezvous) {
@@ -189,21 +288,28 @@ MeetingPoint given_point(const Given& rendezvous) {
                   rendezvous.source, rendezvous.text, MeetingPoint::kLongestLocalName));
 }
 
-// MASTER_PORT comes last, since a script that sets it under mpirun or srun usually means it for torch.
+// MASTER_PORT comes late, since a script that sets it under mpirun or srun usually means it for torch. Only PMI comes
+// later, as it changes how the launcher treats this process.
 void find_point(const Launcher* launcher, Placement& placement) {
   // Ranks that the caller has regrouped must not all turn up at the meeting point of the launcher's whole job.
   const bool whole_job =
-      launcher != nullptr && launcher->size != nullptr && parse_count(variable(launcher->size)) == placement.size;
-  const bool offers_pmix = whole_job && launcher->may_serve_pmix && is_set("PMIX_NAMESPACE");
+      launcher != nullptr && (launcher->ask_size != nullptr ? count_in(launcher->rank) == placement.rank
+                                                            : count_in(launcher->size) == placement.size);
+  const bool offers_pmix = whole_job && launcher->may_serve == Carrier::pmix && is_set("PMIX_NAMESPACE");
   if (whole_job) {
     placement.point = local_point(*launcher, placement.size);
     if (placement.point) return;
-    placement.through_pmix = offers_pmix && pmix::is_built();
-    if (placement.through_pmix) return;
+    if (offers_pmix && pmix::is_built()) {
+      placement.carrier = Carrier::pmix;
+      return;
+    }
     if (launcher->place_between_hosts != nullptr && launcher->place_between_hosts(placement)) return;
   }
-  if (launcher == nullptr || (whole_job && !launcher->holds_master_port)) placement.point = master_point();
-  if (placement.point) return;
+  if ((launcher == nullptr || whole_job) && place_at_master(placement)) return;
+  if (whole_job && launcher->may_serve == Carrier::pmi && pmi::is_offered()) {
+    placement.carrier = Carrier::pmi;
+    return;
+  }
   fail(fmt::format("this process is one of {} ranks{}, but has nowhere to meet the others; {}{}", placement.size,
                    launcher != nullptr ? fmt::format(" under {}", launcher->name) : "", kSetRendezvous,
                    offers_pmix ? ", or build dictcomm with PMIx's headers installed" : ""));
@@ -212,17 +318,19 @@ void find_point(const Launcher* launcher, Placement& placement) {
 }  // namespace
 
 Placement find_placement(const Config& config) {
-  Given rank = from_field(config.rank, "Config::rank").or_variable("DICTCOMM_RANK");
-  Given size = from_field(config.size, "Config::size").or_variable("DICTCOMM_SIZE");
+  const Nest nest;
+  Given rank = nest.setting(from_field(config.rank, "Config::rank"), "DICTCOMM_RANK");
+  Given size = nest.setting(from_field(config.size, "Config::size"), "DICTCOMM_SIZE");
   const Given rendezvous =
-      Given{std::string(trim(config.rendezvous)), "Config::rendezvous"}.or_variable("DICTCOMM_RENDEZVOUS");
-  const Given token = Given{std::string(trim(config.token)), "Config::token"}.or_variable("DICTCOMM_TOKEN");
-  const Launcher* launcher = find_launcher();
-  if (!rank && !size && !rendezvous && !config.all_gather_bytes && launcher == nullptr) return {};
+      nest.setting({std::string(trim(config.rendezvous)), "Config::rendezvous"}, "DICTCOMM_RENDEZVOUS");
+  const Given token = nest.setting({std::string(trim(config.token)), "Config::token"}, "DICTCOMM_TOKEN");
+  if (!rank && !size && !rendezvous && !config.all_gather_bytes && nest.empty()) return {};
 
+  const bool is_all_given = rank && size && (rendezvous || config.all_gather_bytes || parse_count(size.text) == 1);
+  const Launcher* launcher = is_all_given ? nullptr : nest.choose(rank, size);
   if (launcher != nullptr) {
     rank = rank.or_variable(launcher->rank);
-    size = size.or_variable(launcher->size);
+    size = !size && launcher->ask_size != nullptr ? launcher->ask_size() : size.or_variable(launcher->size);
   }
   const auto fail_without = [&](const char* what, const Given& given, const char* field) {
     fail(fmt::format("this process {}, but its {} is unknown; set {} or {}",

@@ -11,6 +11,7 @@ namespace dictcomm::detail::rendezvous {
 namespace {
 
 constexpr std::byte kMagic[] = {std::byte{'D'}, std::byte{'C'}, std::byte{'R'}, std::byte{'V'}};
+constexpr std::size_t kMarkBytes = 6;
 constexpr std::size_t kHeaderBytes = 16;
 
 [[noreturn]] void malformed() { throw Error(Errc::bootstrap, "it sent a malformed message"); }
@@ -30,6 +31,7 @@ struct Writer {
     rank(hello.size);
     number(hello.patience_ms, 8);
     field(std::as_bytes(std::span(hello.token)));
+    number(hello.spare_for, 2);
   }
   void operator()(const Admitted& /*admitted*/) {}
   void operator()(const Parts& message) {
@@ -73,7 +75,7 @@ struct Reader {
 Message parse_body(std::uint64_t kind, Reader& in) {
   switch (kind) {
     case 0:
-      return Hello{in.rank(), in.rank(), in.number(8), in.text()};
+      return Hello{in.rank(), in.rank(), in.number(8), in.text(), static_cast<std::uint16_t>(in.number(2))};
     case 1:
       return Admitted{};
     case 2: {
@@ -96,29 +98,40 @@ Message parse_body(std::uint64_t kind, Reader& in) {
 
 }  // namespace
 
+Bytes version_mark() {
+  Writer out{Bytes(std::begin(kMagic), std::end(kMagic))};
+  out.number(kVersion, 2);
+  return std::move(out.bytes);
+}
+
+std::optional<std::uint16_t> version_of(std::span<const std::byte> bytes) {
+  if (bytes.size() < kMarkBytes || is_foreign(bytes)) return std::nullopt;
+  return static_cast<std::uint16_t>(Reader{bytes.subspan(sizeof kMagic)}.number(2));
+}
+
+bool is_foreign(std::span<const std::byte> bytes) {
+  const auto magic = bytes.first(std::min(bytes.size(), sizeof kMagic));
+  return !std::equal(magic.begin(), magic.end(), kMagic);
+}
+
 Bytes encode_message(const Message& message) {
   Writer body;
   std::visit(body, message);
-  Writer out{Bytes(std::begin(kMagic), std::end(kMagic))};
-  out.number(kVersion, 2);
+  Writer out{version_mark()};
   out.number(message.index(), 2);
   out.field(body.bytes);
   return std::move(out.bytes);
 }
 
 std::optional<Parsed> parse_message(std::span<const std::byte> bytes, std::uint64_t longest_body) {
-  Reader header{bytes};
-  const auto magic = header.take(std::min(bytes.size(), sizeof kMagic));
-  if (!std::equal(magic.begin(), magic.end(), kMagic)) {
-    throw Error(Errc::bootstrap, "it does not speak dictcomm's rendezvous protocol");
-  }
-  if (header.rest.size() < 2) return std::nullopt;
-  if (const std::uint64_t version = header.number(2); version != kVersion) {
+  if (is_foreign(bytes)) throw Error(Errc::bootstrap, "it does not speak dictcomm's rendezvous protocol");
+  if (const std::uint16_t version = version_of(bytes).value_or(kVersion); version != kVersion) {
     throw Error(Errc::bootstrap, fmt::format("it speaks version {} of the rendezvous protocol and this process version "
                                              "{}; run the same dictcomm on all ranks",
                                              version, kVersion));
   }
   if (bytes.size() < kHeaderBytes) return std::nullopt;
+  Reader header{bytes.subspan(kMarkBytes)};
   const std::uint64_t kind = header.number(2);
   const std::uint64_t length = header.number(8);
   if (length > longest_body) {

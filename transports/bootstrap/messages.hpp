@@ -15,7 +15,8 @@
 
 namespace dictcomm::detail::rendezvous {
 
-constexpr std::uint16_t kVersion = 2;
+/// Of all that travels between ranks, and not of these messages alone.
+constexpr std::uint16_t kVersion = 3;
 constexpr std::size_t kLongestToken = 1024;
 constexpr std::size_t kLongestHello = kLongestToken + 64;
 
@@ -25,6 +26,7 @@ struct Hello {
   int size = 0;
   std::uint64_t patience_ms = 0;  // until the sender's deadline
   std::string token{};
+  std::uint16_t spare_for = 0;  // when calling a spare port: the port that it stands in for
 };
 /// Rank 0 has taken the sender of a Hello into the job.
 struct Admitted {};
@@ -44,6 +46,13 @@ struct Parsed {
   Message message;
   std::size_t length;  // of the bytes that it took up
 };
+
+/// Those first six bytes. Ranks that meet in another way send them alone, before anything else.
+Bytes version_mark();
+/// The version that `bytes` begin with, if they begin with one.
+std::optional<std::uint16_t> version_of(std::span<const std::byte> bytes);
+/// Whether no version could begin with these bytes.
+bool is_foreign(std::span<const std::byte> bytes);
 
 Bytes encode_message(const Message& message);
 

@@ -19,9 +19,9 @@ class Redial {
 
   void failed(const std::string& where, std::string why) { outcomes_[where] = std::move(why); }
 
-  /// Sleeps, for longer each time. False once the deadline has passed.
-  bool pause(std::chrono::steady_clock::time_point deadline) {
-    poll_until({}, std::min(std::chrono::steady_clock::now() + pause_, deadline));
+  /// Sleeps, for longer each time, or until one of `calls` is ready. False once the deadline has passed.
+  bool pause(std::chrono::steady_clock::time_point deadline, std::span<pollfd> calls = {}) {
+    poll_until(calls, std::min(std::chrono::steady_clock::now() + pause_, deadline));
     pause_ = std::min(2 * pause_, kLongestPause);
     return std::chrono::steady_clock::now() < deadline;
   }

@@ -12,6 +12,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "transports/bootstrap/address.hpp"
 #include "transports/bootstrap/bootstrap.hpp"
@@ -29,6 +30,17 @@ struct Meeting {
   /// From then on, `warn` is told once who is being waited for.
   std::chrono::steady_clock::time_point warn_at = std::chrono::steady_clock::time_point::max();
   std::function<void(std::string_view)> warn{};
+  Leeway leeway{};
+
+  /// Rank 0 listens at the first that is free, and the others call them all.
+  std::vector<std::uint16_t> ports() const {
+    std::vector<std::uint16_t> all;
+    if (!leeway.shuns_own_port) all.push_back(point.port);
+    if (leeway.spare_port != 0) all.push_back(leeway.spare_port);
+    return all;
+  }
+  /// What a Hello at this port says in `spare_for`.
+  std::uint16_t spare_for(std::uint16_t port) const { return port == point.port ? 0 : point.port; }
 };
 
 /// Warns with `text()` if the time for that has come.

@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <netinet/in.h>
 
 #include <algorithm>
 #include <deque>
@@ -9,8 +8,8 @@
 
 #include <dictcomm/error.hpp>
 
+#include "transports/bootstrap/listeners.hpp"
 #include "transports/bootstrap/rendezvous.hpp"
-#include "transports/host.hpp"
 #include "transports/rank_list.hpp"
 
 namespace dictcomm::detail::rendezvous {
@@ -29,38 +28,18 @@ bool same_token(std::string_view a, std::string_view b) {
   return difference == 0;
 }
 
-// Other hosts may resolve a name differently: to the same interface's address in the other family, or, where Debian
-// maps a host's own name to 127.0.1.1, to any of its addresses. That opens loopback's port, so it takes a token.
-std::vector<SocketAddress> other_meanings(const Meeting& meeting, const std::vector<SocketAddress>& resolved) {
-  const auto is_resolved = [&](const std::string& text) {
-    return std::ranges::any_of(resolved, [&](const SocketAddress& each) { return each.text() == text; });
-  };
-  if (meeting.point.is_local() || is_resolved(meeting.point.text())) return {};  // an address means only itself
-  const bool anywhere = !meeting.token.empty() && is_resolved(fmt::format("127.0.1.1:{}", meeting.point.port));
-  std::vector<InterfaceAddress> own = outside_addresses();
-  std::set<std::string> named;
-  for (auto& [interface, address] : own) {
-    address.port() = htons(meeting.point.port);
-    if (is_resolved(address.text())) named.insert(interface);
-  }
-  std::vector<SocketAddress> others;
-  for (const auto& [interface, address] : own) {
-    if ((anywhere || named.contains(interface)) && !is_resolved(address.text())) others.push_back(address);
-  }
-  return others;
-}
-
 class Hub final : public Bootstrap {
  public:
-  explicit Hub(const Meeting& meeting) : meeting_(meeting), spokes_(static_cast<std::size_t>(meeting.size)) {
-    listen();
+  explicit Hub(Meeting meeting)
+      : meeting_(std::move(meeting)), spokes_(static_cast<std::size_t>(meeting_.size)), listeners_(meeting_) {
     while (admitted_ < size() - 1) {
       if (Clock::now() >= meeting_.deadline)
         fail(absentees(), "never arrived" + circumstances(" within the connect timeout"));
       warn_if_due(meeting_, [this] { return "still waiting for " + rank_list(absentees()) + circumstances(""); });
+      listeners_.open_if_due();
       serve();
     }
-    listeners_.clear();
+    listeners_.close();
     strangers_.clear();
     meeting_.warn_at = Clock::time_point::max();
     send_to_all(Parts{});
@@ -91,39 +70,16 @@ class Hub final : public Bootstrap {
  private:
   Link& spoke(int rank) { return spokes_[static_cast<std::size_t>(rank)]; }
 
-  // Only on the addresses that the meeting point can mean: a job that meets on loopback is not open to other hosts.
-  void listen() {
-    std::vector<std::string> failures;
-    bool taken = false;
-    std::vector<SocketAddress> addresses = resolve(meeting_.point);
-    for (const SocketAddress& other : other_meanings(meeting_, addresses)) addresses.push_back(other);
-    for (const SocketAddress& address : addresses) {
-      try {
-        listeners_.push_back(Socket::listen(address));
-      } catch (const std::system_error& error) {
-        failures.push_back(fmt::format("{} ({})", address.text(), error.code().message()));
-        taken = taken || error.code() == std::errc::address_in_use;
-      }
-    }
-    // One taken address is enough to stop: some ranks would reach whatever listens there.
-    if (!taken && !listeners_.empty()) return;
-    throw Error(Errc::bootstrap,
-                fmt::format("rank 0 cannot listen on {}; set DICTCOMM_RENDEZVOUS to {}", fmt::join(failures, " or "),
-                            taken ? "a port or name that nothing else uses, and start only one rank 0"
-                                  : "an address of rank 0's host"),
-                {0});
-  }
-
   // Sleeps until something happens on a socket, or until the deadline, and deals with it.
   void serve() {
     std::vector<pollfd> entries;
-    entries.reserve(spokes_.size() + strangers_.size() + listeners_.size());
+    entries.reserve(spokes_.size() + strangers_.size() + listeners_.sockets().size());
     for (const Link& link : spokes_) {
       if (link.socket) entries.push_back(link.socket.readable());
     }
     for (const Link& link : strangers_) entries.push_back(link.socket.readable());
-    for (const Socket& listener : listeners_) entries.push_back(listener.readable());
-    if (!poll_until(entries, std::min(meeting_.deadline, meeting_.warn_at))) return;
+    for (const Socket& listener : listeners_.sockets()) entries.push_back(listener.readable());
+    if (!poll_until(entries, std::min({meeting_.deadline, meeting_.warn_at, listeners_.opens_at()}))) return;
 
     auto entry = entries.begin();
     for (int rank = 1; rank < size(); ++rank) {
@@ -136,7 +92,7 @@ class Hub final : public Bootstrap {
       if ((entry++)->revents != 0) hear(link);
     }
     std::erase_if(strangers_, [](const Link& link) { return !link.socket; });
-    for (const Socket& listener : listeners_) {
+    for (const Socket& listener : listeners_.sockets()) {
       if ((entry++)->revents != 0) accept(listener);
     }
   }
@@ -169,6 +125,10 @@ class Hub final : public Bootstrap {
     if (!message) return;
     const Hello* hello = std::get_if<Hello>(&*message);
     if (hello == nullptr) return refuse(link, "it did not begin with a greeting");
+    if (hello->spare_for != meeting_.spare_for(listeners_.port())) {
+      link = {};  // with no refusal, since a rank of another job may yet find its own rank 0 at its other port
+      return;
+    }
     if (const std::string reason = objection(*hello); !reason.empty()) return refuse(link, reason);
 
     // The first rank to run out of time ends the meeting. Ending it from here lets all learn who was missing.
@@ -232,8 +192,8 @@ class Hub final : public Bootstrap {
 
   std::string circumstances(std::string_view when) const {
     std::vector<std::string> addresses;
-    addresses.reserve(listeners_.size());
-    for (const Socket& listener : listeners_) addresses.push_back(listener.local_address().text());
+    addresses.reserve(listeners_.sockets().size());
+    for (const Socket& listener : listeners_.sockets()) addresses.push_back(listener.local_address().text());
     std::string text = fmt::format(" at {}{}", fmt::join(addresses, " or "), when);
     for (const std::string& reason : refusals_) text += "; rank 0 refused a connection because " + reason;
     return text;
@@ -242,7 +202,7 @@ class Hub final : public Bootstrap {
   [[noreturn]] void fail(const std::vector<int>& ranks, const std::string& what_they_did) {
     const std::string text = rank_list(ranks) + " " + what_they_did;
     const Bytes bytes = encode_message(Failure{ranks, text});
-    listeners_.clear();  // first, or a rank that tries again at once would find this meeting
+    listeners_.close();  // first, or a rank that tries again at once would find this meeting
     for (Link& link : spokes_) {
       if (link.socket) link.socket.send(bytes, Clock::now());
       link = {};
@@ -253,7 +213,7 @@ class Hub final : public Bootstrap {
   Meeting meeting_;
   std::vector<Link> spokes_;  // by rank; the first stays empty
   int admitted_ = 0;
-  std::vector<Socket> listeners_;
+  Listeners listeners_;
   std::deque<Link> strangers_;
   std::set<std::string> refusals_;
 };

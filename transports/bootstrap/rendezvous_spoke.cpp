@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <netinet/in.h>
 
 #include <algorithm>
 #include <system_error>
@@ -17,14 +18,29 @@ using std::chrono::milliseconds;
 // The hub speaks at the deadline, to say who is missing. Its message needs time to get here.
 constexpr milliseconds kVerdictDelay{500};
 
+// A port that stays silent for this long may be torch's, so the next is called as well.
+constexpr milliseconds kPromptAnswer{100};
+// A name may still lead to the host of an earlier rank 0.
+constexpr milliseconds kLookUpPeriod{2000};
+
+/// One of the ports where rank 0 may be. A call that has said hello is never given up: the hub may have admitted it.
+struct Line {
+  std::uint16_t port;
+  Link call{};
+  std::string called{};
+  std::size_t next_address = 0;
+};
+
 class Spoke final : public Bootstrap {
  public:
   explicit Spoke(Meeting meeting) : meeting_(std::move(meeting)) {
+    for (const std::uint16_t port : meeting_.ports()) lines_.push_back({port});
     while (!try_to_join()) {
-      if (!redial_.pause(meeting_.deadline)) fail("could not be reached within the connect timeout" + redial_.tried());
+      if (!pause()) fail("could not be reached within the connect timeout" + redial_.tried());
       warn_if_due(meeting_,
                   [this] { return fmt::format("rank {} has not reached rank 0 yet{}", rank(), redial_.tried()); });
     }
+    lines_.clear();
     receive_parts(0);
   }
 
@@ -40,31 +56,69 @@ class Spoke final : public Bootstrap {
 
  private:
   bool try_to_join() {
+    for (auto line = lines_.begin(); line != lines_.end();) {
+      if (!line->call.socket && (!has_paused_ || Clock::now() < meeting_.deadline)) call(*line);
+      if (line->call.socket && hear(*line)) return true;
+      line = is_foreign(line->call.inbox) ? lines_.erase(line) : line + 1;
+    }
+    return false;
+  }
+
+  // False once time has run out.
+  bool pause() {
+    has_paused_ = true;
+    std::vector<pollfd> calls;
+    for (const Line& line : lines_) {
+      if (line.call.socket) calls.push_back(line.call.socket.readable());
+    }
+    return redial_.pause(meeting_.deadline + (calls.empty() ? milliseconds(0) : kVerdictDelay), calls);
+  }
+
+  void look_up() {
+    if (!addresses_.empty() && Clock::now() < looked_up_ + kLookUpPeriod) return;
     try {
-      if (addresses_.empty()) addresses_ = resolve(meeting_.point);
+      addresses_ = resolve(meeting_.point);
     } catch (const Error& error) {  // a scheduler may publish the name only once rank 0 runs
       redial_.failed(meeting_.point.text(), error.what());
     }
-    return std::any_of(addresses_.begin(), addresses_.end(),
-                       [&](const SocketAddress& each) { return try_address(each); });
+    looked_up_ = Clock::now();
   }
 
-  bool try_address(const SocketAddress& address) {
-    try {
-      link_ = Link{Socket::connect(address, std::min(Clock::now() + Redial::kLongestDial, meeting_.deadline))};
-    } catch (const std::system_error& error) {
-      redial_.failed(address.text(), error.code().message());
-      return false;
+  // Says hello at the first address that takes the call, starting after the one that did last time.
+  void call(Line& line) {
+    look_up();
+    for (std::size_t tried = 0; tried < addresses_.size() && !line.call.socket; ++tried) {
+      SocketAddress address = addresses_[line.next_address++ % addresses_.size()];
+      if (!meeting_.point.is_local()) address.port() = htons(line.port);
+      line.called = address.text();
+      try {
+        line.call.socket = Socket::connect(address, std::min(Clock::now() + Redial::kLongestDial, meeting_.deadline));
+      } catch (const std::system_error& error) {
+        redial_.failed(line.called, error.code().message());
+      }
     }
-    if (link_.socket.peer_is_another_user()) {
+    if (!line.call.socket) return;
+    if (line.call.socket.peer_is_another_user()) {
       fail("is a process of another user; set DICTCOMM_RENDEZVOUS to another name");
     }
+    redial_.failed(line.called, "connected, but got no answer");
     const auto left = std::chrono::ceil<milliseconds>(meeting_.deadline - Clock::now());
     const auto patience = static_cast<std::uint64_t>(std::max(left, milliseconds(0)).count());
-    link_.socket.send(encode_message(Hello{rank(), size(), patience, meeting_.token}), meeting_.deadline);
-    const std::optional<Message> answer = receive();
+    const Hello hello{rank(), size(), patience, meeting_.token, meeting_.spare_for(line.port)};
+    line.call.socket.send(encode_message(hello), meeting_.deadline);
+    line.call.socket.wait(POLLIN, Clock::now() + kPromptAnswer);
+  }
+
+  // Whether this rank has been admitted. It does not wait.
+  bool hear(Line& line) {
+    const bool is_open = line.call.socket.receive(line.call.inbox);
+    if (is_foreign(line.call.inbox) && lines_.size() > 1) {
+      redial_.failed(line.called, "another program answered");
+      return false;
+    }
+    const std::optional<Message> answer = take(line.call);
     if (!answer) {
-      redial_.failed(address.text(), "connected, but got no answer");
+      if (!is_open) line.call = {};
       return false;
     }
     if (const auto* refusal = std::get_if<Failure>(&*answer)) {
@@ -74,18 +128,23 @@ class Spoke final : public Bootstrap {
                   {rank()});
     }
     if (!std::holds_alternative<Admitted>(*answer)) fail("sent a message out of turn");
+    link_ = std::move(line.call);
     return true;
+  }
+
+  std::optional<Message> take(Link& link) const {
+    try {
+      return link.take();
+    } catch (const Error& error) {
+      fail(fmt::format("cannot be understood: {}", error.what()));
+    }
   }
 
   // Nothing if the connection ended or time ran out.
   std::optional<Message> receive() {
     const auto deadline = std::max(meeting_.deadline, Clock::now()) + kVerdictDelay;
     do {
-      try {
-        if (std::optional<Message> message = link_.take()) return message;
-      } catch (const Error& error) {
-        fail(fmt::format("cannot be understood: {}", error.what()));
-      }
+      if (std::optional<Message> message = take(link_)) return message;
     } while (Clock::now() < deadline && link_.socket.wait(POLLIN, deadline) && link_.socket.receive(link_.inbox));
     return std::nullopt;
   }
@@ -109,6 +168,9 @@ class Spoke final : public Bootstrap {
 
   Meeting meeting_;
   std::vector<SocketAddress> addresses_;
+  Clock::time_point looked_up_{};
+  std::vector<Line> lines_;
+  bool has_paused_ = false;
   Redial redial_;
   Link link_;
 };

@@ -16,9 +16,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// As good as for ever, yet short enough to add to a clock that counts nanoseconds.
-constexpr milliseconds kLongestTimeout = std::chrono::years(100);
-
 struct Quantity {
   std::optional<std::uint64_t> (*parse)(std::string_view);
   const char* description;

@@ -1,4 +1,5 @@
 #pragma once
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 
@@ -38,6 +39,14 @@ struct Settings {
   std::uint64_t own_max_bytes = 0;
   SharedSettings shared;
 };
+
+/// As good as for ever, yet short enough to add to a clock that counts nanoseconds.
+inline constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
+
+/// A call's own timeout may be any number at all, so none is added to the clock but here.
+inline std::chrono::steady_clock::time_point deadline_in(std::chrono::milliseconds timeout) {
+  return std::chrono::steady_clock::now() + std::min(timeout, kLongestTimeout);
+}
 
 /// Throws `invalid_argument`, naming the field or the variable, for a value that makes no sense.
 Settings read_settings(const Config& config);

@@ -1,5 +1,6 @@
 #include "transports/bootstrap/socket.hpp"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
@@ -72,6 +73,12 @@ Socket Socket::connect(const SocketAddress& address, TimePoint deadline) {
   return socket;
 }
 
+Socket Socket::duplicate(int fd) {
+  const int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  if (copy < 0) fail();
+  return Socket(copy);
+}
+
 Socket Socket::accept() const {
   const int fd = accept4(fd_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   // Any other error belongs to the connection that was waiting, not to the listener.
@@ -81,7 +88,7 @@ Socket Socket::accept() const {
 
 bool Socket::send(std::span<const std::byte> bytes, TimePoint deadline) const {
   while (!bytes.empty()) {
-    const ssize_t sent = ::send(fd_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    const ssize_t sent = ::send(fd_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent >= 0) {
       bytes = bytes.subspan(static_cast<std::size_t>(sent));
     } else if (!would_block() || Clock::now() >= deadline || !wait(POLLOUT, deadline)) {
@@ -93,7 +100,7 @@ bool Socket::send(std::span<const std::byte> bytes, TimePoint deadline) const {
 
 bool Socket::receive(Bytes& buffer) const {
   std::byte chunk[64 << 10];
-  const ssize_t received = recv(fd_.get(), chunk, sizeof chunk, 0);
+  const ssize_t received = recv(fd_.get(), chunk, sizeof chunk, MSG_DONTWAIT);
   if (received < 0) return would_block();
   buffer.insert(buffer.end(), chunk, chunk + received);
   return received > 0;

@@ -25,6 +25,8 @@ class Socket {
   Socket() = default;
   static Socket listen(const SocketAddress& address);
   static Socket connect(const SocketAddress& address, TimePoint deadline);
+  /// A second descriptor for a socket that others own. Its mode, blocking or not, stays as they have it.
+  static Socket duplicate(int fd);
   /// The next waiting connection, or an empty socket.
   Socket accept() const;
 

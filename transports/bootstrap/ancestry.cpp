@@ -1,0 +1,66 @@
+#include "transports/bootstrap/ancestry.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+
+#include "transports/bootstrap/variables.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+constexpr std::size_t kMostAncestors = 64;
+
+std::string contents(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+std::string_view value_in(std::string_view environment, const char* name) {
+  const std::string start = '\0' + std::string(name) + '=';
+  const std::size_t at = environment.find(start);
+  if (at == std::string_view::npos) return "";
+  environment.remove_prefix(at + start.size());
+  return trim(environment.substr(0, environment.find('\0')));
+}
+
+}  // namespace
+
+Ancestry::Ancestry() {
+  for (std::string folder = "/proc/self"; processes_.size() < kMostAncestors;) {
+    const std::string line = contents(folder + "/stat");  // "PID (NAME) STATE PARENT ..."
+    const std::size_t open = line.find('(');
+    const std::size_t close = line.rfind(')');
+    if (open == std::string::npos || close == std::string::npos) break;
+    pid_t id = 0;
+    pid_t parent = 0;
+    char state = 0;
+    if (!(std::istringstream(line) >> id) || !(std::istringstream(line.substr(close + 1)) >> state >> parent)) break;
+    processes_.push_back({id, line.substr(open + 1, close - open - 1), '\0' + contents(folder + "/environ")});
+    folder = fmt::format("/proc/{}", parent);
+  }
+}
+
+std::size_t Ancestry::age(std::initializer_list<const char*> variables) const {
+  const auto differs = [variables](const Process& process) {
+    return std::ranges::any_of(variables, [&](const char* name) {
+      return name != nullptr && value_in(process.environment, name) != variable(name);
+    });
+  };
+  return static_cast<std::size_t>(std::ranges::find_if(processes_, differs) - processes_.begin());
+}
+
+std::string_view Ancestry::setter(const char* variable) const {
+  const std::size_t generation = age({variable});
+  return generation < processes_.size() ? std::string_view(processes_[generation].name) : "";
+}
+
+pid_t Ancestry::find(std::string_view name) const {
+  const auto found = std::ranges::find(processes_, name, &Process::name);
+  return found != processes_.end() ? found->id : 0;
+}
+
+}  // namespace dictcomm::detail

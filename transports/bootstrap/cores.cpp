@@ -1,0 +1,84 @@
+#include "transports/bootstrap/cores.hpp"
+
+#include <sched.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <bit>
+#include <fstream>
+#include <map>
+#include <set>
+
+#include "transports/bootstrap/cgroup.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+using Mask = std::vector<std::uint64_t>;
+
+constexpr std::size_t kMostCores = 8192;  // that Linux can be built for
+
+Mask own_affinity() {
+  Mask mask(kMostCores / 64);
+  if (sched_getaffinity(0, kMostCores / 8, reinterpret_cast<cpu_set_t*>(mask.data())) != 0) return {};
+  while (!mask.empty() && mask.back() == 0) mask.pop_back();
+  return mask;
+}
+
+bool is_within(const Mask& part, const Mask& whole) {
+  for (std::size_t i = 0; i < part.size(); ++i) {
+    if ((part[i] & ~(i < whole.size() ? whole[i] : 0)) != 0) return false;
+  }
+  return !part.empty();
+}
+
+bool lack_cores(std::span<const Cores> ranks) {
+  std::set<Mask> masks;
+  Mask all;
+  for (const Cores& rank : ranks) {
+    masks.insert(rank.affinity);
+    all.resize(std::max(all.size(), rank.affinity.size()));
+    for (std::size_t i = 0; i < rank.affinity.size(); ++i) all[i] |= rank.affinity[i];
+  }
+  masks.insert(all);
+  return std::ranges::any_of(masks, [ranks](const Mask& mask) {
+    std::ptrdiff_t cores = 0;
+    for (const std::uint64_t word : mask) cores += std::popcount(word);
+    return std::ranges::count_if(ranks, [&](const Cores& rank) { return is_within(rank.affinity, mask); }) > cores;
+  });
+}
+
+bool lack_time(std::span<const Cores> ranks) {
+  std::map<std::uint64_t, std::uint64_t> wanted;
+  for (const Cores& rank : ranks) {
+    for (const CpuQuota& quota : rank.quotas) {
+      if ((wanted[quota.cgroup] += 1000) > quota.millicores) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Cores own_cores(const std::string& root) {
+  Cores cores{own_affinity()};
+  for (const Cgroup& cgroup : enclosing_cgroups("cpu", root)) {
+    std::int64_t time = 0;  // no limit is "max" or -1
+    std::int64_t period = 0;
+    if (cgroup.is_version_2) {
+      std::ifstream(cgroup.folder + "cpu.max") >> time >> period;
+    } else {
+      std::ifstream(cgroup.folder + "cpu.cfs_quota_us") >> time;
+      std::ifstream(cgroup.folder + "cpu.cfs_period_us") >> period;
+    }
+    struct stat folder {};
+    if (time <= 0 || period <= 0 || stat(cgroup.folder.c_str(), &folder) != 0) continue;
+    cores.quotas.push_back(
+        {folder.st_ino, static_cast<std::uint64_t>(time) * 1000 / static_cast<std::uint64_t>(period)});
+  }
+  return cores;
+}
+
+bool is_crowded(std::span<const Cores> ranks) { return lack_cores(ranks) || lack_time(ranks); }
+
+}  // namespace dictcomm::detail

@@ -86,10 +86,10 @@ std::vector<Bytes> seeds() {
                                      meeting::Parts{{Bytes(3), Bytes()}}, meeting::Failure{{1, 2}, "never came"}}) {
     add(Mode::meeting, encode_message(message));
   }
-  for (const control::Message& message :
-       std::vector<control::Message>{control::Hello{{1, 2}, 3}, control::Welcome{}, control::Farewell{},
-                                     control::Notice{9, Errc::peer_failed, {2, 200}, "killed"}, control::Query{},
-                                     control::Withdrawal{4}, control::Status{1, 2, 3, true}}) {
+  for (const control::Message& message : std::vector<control::Message>{
+           control::Hello{{1, 2}, 3}, control::Welcome{}, control::Farewell{},
+           control::Notice{9, Errc::peer_failed, {2, 200}, "killed"}, control::Query{}, control::Withdrawal{4},
+           control::Status{1, 2, 3, true}, control::Death{7, "exited"}, control::Roll{kWorldSize}}) {
     add(Mode::control, encoded(message));
   }
   for (const char* text : {"host:29500", " [::1]:29500 ", "@name"}) add(Mode::meeting_point, detail::bytes_of(text));

@@ -9,7 +9,9 @@ namespace dictcomm::fuzz {
 namespace {
 
 const std::pair<std::string, const Target*> kTargets[] = {
-    {"frames", &frames}, {"agreement", &agreement}, {"rendezvous", &rendezvous}};
+    {"frames", &frames},     {"agreement", &agreement}, {"rendezvous", &rendezvous},
+    {"start_up", &start_up}, {"roll_call", &roll_call},
+};
 
 TEST(Fuzz, AcceptsItsSeedsAndSurvivesEachOfThemCutShort) {
   for (const auto& [name, target] : kTargets) {
@@ -35,7 +37,7 @@ TEST(Fuzz, RefusesEachFinding) {
       std::ifstream file(entry.path(), std::ios::binary);
       const Bytes input = copy_of(detail::bytes_of(std::string(std::istreambuf_iterator<char>(file), {})));
       const auto run = target->run;
-      if (name == "rendezvous") {  // its parsers of text refuse by giving nothing
+      if (name == "rendezvous" || entry.path().extension() == ".text") {  // parsers of text refuse by giving nothing
         EXPECT_NO_THROW(run(input));
       } else {
         EXPECT_ERROR(run(input), Errc::corrupt_data);

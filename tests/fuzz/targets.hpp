@@ -22,6 +22,8 @@ struct Target {
 extern const Target frames;
 extern const Target agreement;
 extern const Target rendezvous;
+extern const Target start_up;
+extern const Target roll_call;
 
 inline void require(bool holds, const char* claim) {
   if (!holds) throw std::logic_error(claim);

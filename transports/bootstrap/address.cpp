@@ -84,7 +84,7 @@ std::string first_host(std::string_view list) {
     }
     list.remove_prefix(1);
   }
-  return host;
+  return is_host(host) && host.find(':') == std::string::npos ? host : "";
 }
 
 std::vector<SocketAddress> resolve(const MeetingPoint& point) {

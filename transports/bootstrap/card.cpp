@@ -1,5 +1,7 @@
 #include "transports/bootstrap/card.hpp"
 
+#include <algorithm>
+
 namespace dictcomm::detail {
 
 Bytes write_card(const Card& card) {
@@ -20,6 +22,12 @@ Card read_card(ByteView bytes) {
   ByteReader in(bytes);
   Card card{in.get<SharedSettings>(), std::string(in.get_text()), std::string(in.get_text()),
             std::string(in.get_text())};
+  // All ranks take the smallest of each, so one that read_settings() could not have given would spoil the whole job.
+  const SharedSettings& settings = card.settings;
+  if (settings.piece_bytes < 64 || std::min({settings.max_depth, settings.max_entries, settings.max_bytes,
+                                             settings.direct_ranks, settings.key_table_slots}) == 0) {
+    throw_corrupt("a rank has a setting below its range");
+  }
   for (std::uint64_t left = in.get_count(); left != 0; --left) card.addresses.emplace_back(in.get_text());
   for (std::uint64_t left = in.get_count(); left != 0; --left) card.cores.affinity.push_back(in.get<std::uint64_t>());
   while (in.left() != 0) card.cores.quotas.push_back(in.get<CpuQuota>());

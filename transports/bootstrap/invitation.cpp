@@ -119,8 +119,12 @@ std::optional<Invitation> parse_invitation(const std::string& text) {
   std::istringstream words(text);
   Invitation invitation;
   if (!(words >> invitation.token >> invitation.port) || invitation.port == 0) return std::nullopt;
-  for (std::string host; words >> host;) invitation.hosts.push_back(host);
-  return invitation;
+  for (std::string host; words >> host;) {
+    const auto point = parse_meeting_point(MeetingPoint{host, invitation.port}.text());
+    if (!point || point->name != host) return std::nullopt;
+    invitation.hosts.push_back(host);
+  }
+  return invitation.hosts.empty() ? std::nullopt : std::optional(invitation);
 }
 
 void place_by_invitation(Placement& placement, Clock::time_point deadline) {

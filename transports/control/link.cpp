@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <netinet/in.h>
+#include <sys/un.h>
 
 #include <algorithm>
 #include <random>
@@ -26,6 +27,12 @@ SocketAddress address_from(const void* address, std::size_t length) {
   copy.length = static_cast<socklen_t>(std::min(length, sizeof copy.storage));
   std::memcpy(&copy.storage, address, copy.length);
   return copy;
+}
+
+bool is_whole(const SocketAddress& address) {
+  if (address.family() == AF_INET) return address.length == sizeof(sockaddr_in);
+  if (address.family() == AF_INET6) return address.length == sizeof(sockaddr_in6);
+  return address.family() == AF_UNIX && address.length <= sizeof(sockaddr_un);
 }
 
 Socket listen_everywhere() {
@@ -120,8 +127,10 @@ Contact read_contact(ByteView bytes) {
   ByteReader reader(bytes);
   Contact contact{reader.get<Secret>(), {}};
   while (reader.left() != 0) {
-    const ByteView address = reader.get_block();
-    contact.addresses.push_back(address_from(address.data(), address.size()));
+    const ByteView raw = reader.get_block();
+    if (raw.size() <= sizeof(sa_family_t) ||
+        !is_whole(contact.addresses.emplace_back(address_from(raw.data(), raw.size()))))
+      throw_corrupt("a rank's control address is of no known kind");
   }
   return contact;
 }

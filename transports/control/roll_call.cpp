@@ -23,8 +23,9 @@ bool RollCall::add(const Death& death) {
 }
 
 void RollCall::hear(int neighbour, Roll roll) {
-  int& count = heard_[(neighbour - rank_ + size_) % size_];
-  count = std::max(count, roll.count);
+  const int distance = (neighbour - rank_ + size_) % size_;
+  heard_[distance] = std::max(heard_[distance], roll.count);
+  heard_[0] = std::max(heard_[0], distance + roll.count - size_);  // what it has counted beyond this rank
 }
 
 std::optional<Roll> RollCall::advance() {

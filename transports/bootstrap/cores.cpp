@@ -52,7 +52,8 @@ bool lack_time(std::span<const Cores> ranks) {
   std::map<std::uint64_t, std::uint64_t> wanted;
   for (const Cores& rank : ranks) {
     for (const CpuQuota& quota : rank.quotas) {
-      if ((wanted[quota.cgroup] += 1000) > quota.millicores) return true;
+      wanted[quota.cgroup] += 1000;
+      if (wanted[quota.cgroup] > quota.millicores) return true;
     }
   }
   return false;

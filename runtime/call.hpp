@@ -92,8 +92,8 @@ class Call {
     open([&attempt](ByteWriter& /*note*/) { attempt(); }, concatenate);
   }
 
-  /// Runs `allocate()`. If that may take much memory, which all ranks must judge alike by `bytes`, a vote follows, so that
-  /// running out is recoverable. Tells whether it did.
+  /// Runs `allocate()`. If that may take much memory, which all ranks must judge alike by `bytes`, a vote follows, so
+  /// that running out is recoverable. Tells whether it did.
   template <class Allocate>
   bool find_room(std::uint64_t bytes, Allocate&& allocate) {
     bool has_room = true;

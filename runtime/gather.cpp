@@ -108,8 +108,9 @@ void Gatherer::describe(const Call& call, const Dict& dict, ByteWriter& note) {
   // Only the root of a gather holds more than its own.
   const Settings& own = exchange.world().settings;
   const bool is_gather = call.identity().kind == CallKind::gather;
-  writer_.plan(dict, {settings.max_depth, detach_bytes(settings), is_gather ? own.own_max_entries : settings.max_entries,
-                      is_gather ? own.own_max_bytes : settings.max_bytes, !stays_in_memory(exchange)});
+  writer_.plan(dict,
+               {settings.max_depth, detach_bytes(settings), is_gather ? own.own_max_entries : settings.max_entries,
+                is_gather ? own.own_max_bytes : settings.max_bytes, !stays_in_memory(exchange)});
   host_tensors_.clear();
   device_tensors_.clear();
   for (const Tensor* tensor : writer_.detached()) {
@@ -117,8 +118,7 @@ void Gatherer::describe(const Call& call, const Dict& dict, ByteWriter& note) {
     (tensor->device().is_host() ? host_tensors_ : device_tensors_).push_back(tensor);
   }
   // What rides reaches every rank, which in a large world is too high a price for what only the root wants.
-  const bool rides =
-      writer_.size() <= exchange.ride_bytes() && (exchange.is_direct() || !is_gather);
+  const bool rides = writer_.size() <= exchange.ride_bytes() && (exchange.is_direct() || !is_gather);
   note.put_count(writer_.size());
   note.put_count(writer_.detached_bytes());
   note.put_count(writer_.entries());
@@ -165,10 +165,10 @@ void Gatherer::check_limits(Call& call) const {
     for (int holder = 0; holder < std::ssize(offers_); ++holder) {
       const std::uint64_t room = offers_[holder].*limit;
       if (!receives(call, holder) && amount(offers_[holder]) > room) {
-        call.reject(Errc::limit_exceeded,
-                    fmt::format("rank {2} gives {0} {1}, and its max_{1} is {3}", amount(offers_[holder]), unit, holder,
-                                room),
-                    {holder});
+        call.reject(
+            Errc::limit_exceeded,
+            fmt::format("rank {2} gives {0} {1}, and its max_{1} is {3}", amount(offers_[holder]), unit, holder, room),
+            {holder});
       }
       if (!receives(call, holder) || total <= room) continue;
       std::vector<int> ranks;

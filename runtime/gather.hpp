@@ -34,11 +34,11 @@ class Gatherer {
     std::uint64_t device_bytes = 0;  // of them all, packed; part of `detached_bytes`
     std::uint64_t max_bytes = 0;     // its own limits
     std::uint64_t max_entries = 0;
-    Place place = Place::as_sent;    // for what it receives
-    Memory packed;                   // where they are on this rank
-    ByteView frame;                  // from the start if it rides with the header
-    Buffer buffer;                   // the frame's memory otherwise
-    std::vector<Block> blocks;       // what the next round moves
+    Place place = Place::as_sent;  // for what it receives
+    Memory packed;                 // where they are on this rank
+    ByteView frame;                // from the start if it rides with the header
+    Buffer buffer;                 // the frame's memory otherwise
+    std::vector<Block> blocks;     // what the next round moves
   };
 
   void describe(const Call& call, const Dict& dict, ByteWriter& note);

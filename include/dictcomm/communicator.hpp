@@ -117,7 +117,8 @@ class DICTCOMM_API Communicator {
   Future<T> submit(Job job);
   Value reduce_one(Value number, const ReduceOptions& options, CallSite site);
   void gather_objects(detail::ObjectType type, const std::function<void(detail::ByteWriter&)>& save,
-                      const std::function<void(int, detail::ByteView)>& load, const CallOptions& options, CallSite site);
+                      const std::function<void(int, detail::ByteView)>& load, const CallOptions& options,
+                      CallSite site);
 
   std::unique_ptr<State> state_;
 };

@@ -15,8 +15,9 @@ constexpr std::size_t kMostRules = 1 << 16;
 }  // namespace
 
 bool RuleCheck::has_new(std::span<const KeyRule> rules) const {
-  return judged_.size() < kMostRules &&
-         std::ranges::any_of(rules, [this](const KeyRule& rule) { return !judged_.contains(path_hash(rule.key.keys())); });
+  return judged_.size() < kMostRules && std::ranges::any_of(rules, [this](const KeyRule& rule) {
+           return !judged_.contains(path_hash(rule.key.keys()));
+         });
 }
 
 void RuleCheck::warn_of_strays(Call& call, std::span<const KeyRule> rules, const Tally& tally) {
@@ -42,8 +43,9 @@ void RuleCheck::warn_of_strays(Call& call, std::span<const KeyRule> rules, const
   }
   for (const auto& [hash, rule] : strays) {
     if (named_by_lower_ranks.contains(hash)) continue;
-    call.exchange().world().warn(fmt::format("{}: the rule for {} does nothing, as no rank has that key; check its spelling",
-                                             call.title(), describe(rule->key)));
+    call.exchange().world().warn(
+        fmt::format("{}: the rule for {} does nothing, as no rank has that key; check its spelling", call.title(),
+                    describe(rule->key)));
   }
 }
 

@@ -41,7 +41,8 @@ class Survey {
     bool in_place;
     bool direct;             ///< Exchange::is_direct
     std::size_t ride_bytes;  ///< Exchange::ride_bytes
-    const Holders* holders = nullptr;  ///< if known: of a tensor's keys, it is reduced under the one that most ranks hold
+    const Holders* holders =
+        nullptr;  ///< if known: of a tensor's keys, it is reduced under the one that most ranks hold
   };
 
   explicit Survey(Devices& devices) : devices_(devices) {}

@@ -10,7 +10,7 @@ namespace {
 
 const std::pair<std::string, const Target*> kTargets[] = {
     {"frames", &frames},     {"agreement", &agreement}, {"rendezvous", &rendezvous},
-    {"start_up", &start_up}, {"roll_call", &roll_call},
+    {"start_up", &start_up}, {"roll_call", &roll_call}, {"calls", &calls},
 };
 
 TEST(Fuzz, AcceptsItsSeedsAndSurvivesEachOfThemCutShort) {

@@ -24,6 +24,7 @@ extern const Target agreement;
 extern const Target rendezvous;
 extern const Target start_up;
 extern const Target roll_call;
+extern const Target calls;
 
 inline void require(bool holds, const char* claim) {
   if (!holds) throw std::logic_error(claim);

@@ -29,12 +29,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class Fabric : public ::testing::Test {
+class Fabric : public Namespaces {
  protected:
   void SetUp() override {
-    if (const std::string obstacle = Host::obstacle(); !obstacle.empty())
-      GTEST_SKIP() << "this user cannot make namespaces (" << obstacle << ")";
-    network_.emplace();
+    Namespaces::SetUp();
+    if (!IsSkipped() && !HasFailure()) network_.emplace();
   }
 
   /// One rank on each of two hosts.

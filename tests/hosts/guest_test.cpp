@@ -138,8 +138,9 @@ TEST(Guest, UcxConfCountsAsTheUsersChoice) {
     std::ofstream(folder / "ucx.conf") << settings;
     Child child([&] {
       unsetenv("UCX_TLS");
-      return program({"/proc/self/exe", "--gtest_filter=Guest.DISABLED_PrintsItsPath", "--gtest_also_run_disabled_tests"},
-                     {{"UCX_CONFIG_DIR", folder}})();
+      return program(
+          {"/proc/self/exe", "--gtest_filter=Guest.DISABLED_PrintsItsPath", "--gtest_also_run_disabled_tests"},
+          {{"UCX_CONFIG_DIR", folder}})();
     });
     const std::string output = child.output();
     std::filesystem::remove_all(folder);

@@ -81,17 +81,6 @@ Body as_rank(const RankBody& body, const Config& config) {
   };
 }
 
-class Namespaces : public ::testing::Test {
- protected:
-  void SetUp() override {
-    const std::string obstacle = Host::obstacle();
-    if (obstacle.find("not permitted") != std::string::npos || obstacle.find("denied") != std::string::npos) {
-      GTEST_SKIP() << "this user cannot make namespaces (" << obstacle << ")";
-    }
-    ASSERT_EQ(obstacle, "");
-  }
-};
-
 class Hosts : public Namespaces {
  protected:
   void SetUp() override {

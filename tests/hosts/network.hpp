@@ -2,6 +2,7 @@
 // mounts of the real machine, and all of it vanishes with the processes that hold it.
 #pragma once
 #include <fmt/format.h>
+#include <gtest/gtest.h>
 #include <sched.h>
 #include <sys/mount.h>
 
@@ -103,6 +104,18 @@ struct Network {
 
   Host head{"head"};
   std::deque<Host> hosts;
+};
+
+/// Skips for a user who can make none.
+class Namespaces : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    const std::string obstacle = Host::obstacle();
+    if (obstacle.find("not permitted") != std::string::npos || obstacle.find("denied") != std::string::npos) {
+      GTEST_SKIP() << "this user cannot make namespaces (" << obstacle << ")";
+    }
+    ASSERT_EQ(obstacle, "");
+  }
 };
 
 }  // namespace dictcomm::test_process

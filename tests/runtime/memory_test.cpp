@@ -55,9 +55,8 @@ class Memory : public testing::Test {
 };
 
 TEST_F(Memory, ThePoolHoldsWhatItIsAllowedUntilReleased) {
-  for (const auto& [variable, field, pooled] : {std::tuple("", std::optional<std::uint64_t>(), 64),
-                                                {" 40 mib ", std::nullopt, 32},
-                                                {"1GiB", 0, 0}}) {
+  for (const auto& [variable, field, pooled] :
+       {std::tuple("", std::optional<std::uint64_t>(), 64), {" 40 mib ", std::nullopt, 32}, {"1GiB", 0, 0}}) {
     expect_ranks_pass(2, [&, variable = variable, field = field, pooled = pooled](Config config) {
       setenv("DICTCOMM_POOL_BYTES", variable, 1);
       config.pool_bytes = field;
@@ -128,7 +127,9 @@ TEST_F(Memory, RunningOutBeforeDataMovesIsRecoverable) {
       Dict large = source_.tensor(64), lacking = has_room ? large : Dict{};
       const std::vector<std::function<void()>> calls{
           [&] { (void)comm.all_gather(large); },
-          [&] { (void)comm.gather(has_room ? source_.strided(64) : Dict{{"small", 1}}, 1); },
+          [&] {
+            (void)comm.gather(has_room ? source_.strided(64) : Dict{{"small", 1}}, 1);
+          },
           [&] { (void)comm.broadcast(large, 0); },
           [&] { comm.broadcast_in_place(large, 0); },
           [&] { (void)comm.all_reduce(large); },

@@ -31,7 +31,9 @@ void expect_stored_objects(const Dict& all) {
   EXPECT_TRUE(ours.value.as<Progress>() == stored_progress());
 }
 
-TEST(StoredObjects, ThoseStoredInVersion1OpenWhole) { expect_stored_objects(decode(read_sample("objects_version_1.hex"))); }
+TEST(StoredObjects, ThoseStoredInVersion1OpenWhole) {
+  expect_stored_objects(decode(read_sample("objects_version_1.hex")));
+}
 
 TEST(StoredObjects, TheSampleOfVersion2IsReadAndWritten) {
   expect_stored_objects(decode(read_sample("objects_version_2.hex")));

@@ -237,17 +237,17 @@ TEST(Value, NoDepthOfNestingOverflowsTheStack) {
         return outer;
       }};
   const auto test = [&wrappers](std::size_t way) {
-      const auto owner = std::make_shared<float>();
-      Value deep = Tensor::view(owner.get(), DType::f32, {}, {}, {}, owner);
-      for (std::size_t level = 0; level < 300'000; ++level) deep = wrappers[way < 3 ? way : level % 3](std::move(deep));
-      const Value& same = deep;
-      EXPECT_ERROR(Value(deep), Errc::limit_exceeded, "nested");
-      if (way != 0) {  // the compiler makes a loop of comparing tags
-        EXPECT_ERROR(deep == same, Errc::limit_exceeded, "nested");
-      }
-      EXPECT_ERROR(std::ostringstream() << deep, Errc::limit_exceeded, "nested");
-      deep = nullptr;
-      EXPECT_EQ(owner.use_count(), 1);
+    const auto owner = std::make_shared<float>();
+    Value deep = Tensor::view(owner.get(), DType::f32, {}, {}, {}, owner);
+    for (std::size_t level = 0; level < 300'000; ++level) deep = wrappers[way < 3 ? way : level % 3](std::move(deep));
+    const Value& same = deep;
+    EXPECT_ERROR(Value(deep), Errc::limit_exceeded, "nested");
+    if (way != 0) {  // the compiler makes a loop of comparing tags
+      EXPECT_ERROR(deep == same, Errc::limit_exceeded, "nested");
+    }
+    EXPECT_ERROR(std::ostringstream() << deep, Errc::limit_exceeded, "nested");
+    deep = nullptr;
+    EXPECT_EQ(owner.use_count(), 1);
   };
   for (std::size_t way = 0; way < wrappers.size(); ++way) test(way);
   std::thread(test, 3).join();

@@ -198,7 +198,8 @@ struct Zoo {
   foreign::Compiled compiled;
   std::variant<int, std::string, Colour> variant;
   std::multimap<std::string, std::optional<std::deque<std::uint16_t>>> map;
-  std::tuple<std::vector<bool>, std::bitset<70>, std::complex<float>, std::chrono::nanoseconds, std::array<char, 8>> rest;
+  std::tuple<std::vector<bool>, std::bitset<70>, std::complex<float>, std::chrono::nanoseconds, std::array<char, 8>>
+      rest;
 
   template <class Archive>
   void serialize(Archive& archive) {

@@ -19,8 +19,7 @@ namespace dictcomm::detail {
 namespace {
 
 // Settings that ask for the module, and the launchers of an MPI that the program may yet load.
-constexpr std::array kTellingVariables{"UCX_*cuda*", "UCX_*gdr*",        "NCCL_*ucx*",
-                                       "PMI_*",         "PMIX_*",     "OMPI_COMM_WORLD_*"};
+constexpr std::array kTellingVariables{"UCX_*cuda*", "UCX_*gdr*", "NCCL_*ucx*", "PMI_*", "PMIX_*", "OMPI_COMM_WORLD_*"};
 constexpr std::array kTellingLibraries{"libuc[pt]*", "libmpi*"};
 constexpr std::array kOwnFiles{"libuc[pt].*", "libuc[pt]-*", "libuct_*"};
 

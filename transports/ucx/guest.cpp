@@ -24,7 +24,6 @@ namespace {
 thread_local HeldLog* held_log = nullptr;
 bool is_log_level_chosen = false;
 
-
 // By the time that this library is loaded, the handler may be the program's, or that of another copy of UCX.
 void give_back(int signal) {
   struct sigaction action {};

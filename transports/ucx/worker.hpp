@@ -76,8 +76,9 @@ class Worker {
 
   std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucp_cleanup};
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucp_worker_destroy};
-  const bool can_wake_;      // asking for that would rule out EFA
-  std::set<int> event_fds_;  // the worker's one if it can wake; otherwise all that it opened, its transports' among them
+  const bool can_wake_;  // asking for that would rule out EFA
+  std::set<int>
+      event_fds_;  // the worker's one if it can wake; otherwise all that it opened, its transports' among them
   std::vector<int> newly_connected_;
   bool uses_tcp_ = false;
   void* flush_ = nullptr;  // the request, while there is one

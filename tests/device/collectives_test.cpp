@@ -263,6 +263,10 @@ void check_seeds(Communicator& comm, int first, bool in_place) {
     for (const int other : ranks_from(0)) inputs.push_back(draw_input(seed, other, in_place));
     const Dict serial = reference_reduce(inputs, in_place);
     auto& [host, options] = inputs[rank()];
+    std::erase_if(options.rules, [&inputs](const KeyRule& rule) {  // one for a key that no rank has would warn
+      return std::ranges::none_of(inputs,
+                                  [&rule](const RankInput& in) { return in.dict.contains(rule.key.keys()[0]); });
+    });
     Dict device = on_device(host);
     const auto reduce = [&, &given = options](Dict& dict) {
       return in_place ? Reduced{comm.all_reduce_in_place(dict, given), dict} : comm.all_reduce(dict, given);

@@ -30,6 +30,8 @@ std::string load_all(const std::vector<Dict>& all, const Key& key, const std::fu
     }
   } catch (const std::bad_alloc&) {
     return fault(Errc::limit_exceeded, "out of memory");
+  } catch (const Error& error) {
+    return fault(error.code() == Errc::limit_exceeded ? error.code() : Errc::invalid_argument, error.what());
   } catch (const std::exception& error) {
     return fault(Errc::invalid_argument, error.what());
   } catch (const abi::__forced_unwind&) {
@@ -47,10 +49,10 @@ void agree_on_loading(Call& call, const std::string& fault) {
   const std::vector<Group> groups = call.poll(fault);
   const std::vector<int> failed = members(groups);
   ByteReader first(bytes_of(groups.at(0).answer));
-  const bool is_memory = first.get<Errc>() == Errc::limit_exceeded;
+  const bool is_limit = first.get<Errc>() == Errc::limit_exceeded;
   const int sender = first.get<int>();
-  const bool is_senders_fault = !is_memory && std::ssize(groups[0].ranks) == call.exchange().size();
-  call.reject(is_memory ? Errc::limit_exceeded : Errc::invalid_argument,
+  const bool is_senders_fault = !is_limit && std::ssize(groups[0].ranks) == call.exchange().size();
+  call.reject(is_limit ? Errc::limit_exceeded : Errc::invalid_argument,
               fmt::format("on {}, loading the object of rank {} threw: {}", rank_list(groups[0].ranks), sender,
                           first.get_text()),
               is_senders_fault ? std::vector{sender} : failed);

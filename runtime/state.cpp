@@ -48,9 +48,10 @@ void Communicator::State::rethrow(Call& call) {
 
 Error Communicator::State::blame_self(const std::exception& cause) const {
   const auto* error = dynamic_cast<const Error*>(&cause);
-  return {error != nullptr && !error->recoverable() ? error->code() : Errc::peer_failed,
-          name() + " failed: " + cause.what(),
-          {exchange.rank()}};
+  return {
+      error != nullptr && !error->recoverable() ? error->code() : Errc::peer_failed,
+      name() + " failed: " + (dynamic_cast<const std::bad_alloc*>(&cause) != nullptr ? "out of memory" : cause.what()),
+      {exchange.rank()}};
 }
 
 void Communicator::State::fail(Call& call, const Error& why) noexcept {

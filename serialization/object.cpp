@@ -66,6 +66,7 @@ std::streamsize ObjectSink::xsputn(const char* data, std::streamsize size) {
   return size;
 }
 
+__thread Deferments* Deferments::current = nullptr;
 __thread ObjectSource* ObjectSource::version_1_source = nullptr;
 
 ObjectSource::ObjectSource(ObjectBytes object) : object_(object), reader_(object.bytes) {
@@ -74,10 +75,8 @@ ObjectSource::ObjectSource(ObjectBytes object) : object_(object), reader_(object
 
 ObjectSource::~ObjectSource() { version_1_source = outer_; }
 
-// A size is then read as a number, and announced as that too.
-void ObjectSource::expect(Next next) {
-  if (next_ != Next::size) next_ = next;
-}
+// A frame's size is then announced as a size, and that as a number.
+void ObjectSource::expect(Next next) { next_ = std::max(next_, next); }
 
 std::streamsize ObjectSource::xsgetn(char* data, std::streamsize size) {
   check_stack();
@@ -88,11 +87,12 @@ std::streamsize ObjectSource::xsgetn(char* data, std::streamsize size) {
                 "this object has format version 1, and code that has not seen <dictcomm/archive.hpp> cannot load that; "
                 "include it in each source file that uses cereal::BinaryInputArchive");
   }
-  if (next == Next::size) {
+  if (next >= Next::size) {
     // Cereal resizes a container before it reads the items. Version 1 has at least a byte for each.
     const std::uint64_t count = reader_.get_count();
-    if (count > object_.bytes.size() - items_) throw_corrupt("a container claims more items than there are bytes");
-    items_ += count;
+    if (count > (next == Next::size ? object_.bytes.size() - items_ : reader_.left()))
+      throw_corrupt("a container claims more items than there are bytes");
+    if (next == Next::size) items_ += count;
     std::memcpy(data, &count, std::min(length, sizeof count));
   } else if (next == Next::boolean) {
     *data = static_cast<char>(reader_.get_enum(true));

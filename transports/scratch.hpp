@@ -3,6 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include <dictcomm/detail/byte_stream.hpp>
+
 namespace dictcomm::detail {
 
 /// Buffers that are handed out in turn and taken back all at once, so that a repeated call allocates nothing.
@@ -13,7 +15,7 @@ class Scratch {
     Buffer& buffer = buffers_[used_++];
     if (buffer.size < size) {
       bytes_ += size - buffer.size;
-      buffer = {std::unique_ptr<std::byte[]>(new std::byte[size]), size};
+      buffer = {allocate_bytes(size), size};
     }
     return buffer.data.get();
   }

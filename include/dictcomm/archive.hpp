@@ -6,6 +6,7 @@
 #include <ostream>
 #include <streambuf>
 #include <type_traits>
+#include <utility>
 
 #include <cereal/archives/binary.hpp>
 
@@ -37,7 +38,7 @@ class DICTCOMM_API ObjectSink final : public std::streambuf {
 /// an object loads, the prologues below say what the archive is about to read.
 class DICTCOMM_API ObjectSource final : public std::streambuf {
  public:
-  enum class Next { unknown, size, boolean, other };
+  enum class Next { unknown, other, boolean, size, frame_size };
 
   explicit ObjectSource(ObjectBytes object);
   ObjectSource(const ObjectSource&) = delete;
@@ -66,22 +67,36 @@ class DICTCOMM_API ObjectSource final : public std::streambuf {
   InputArchive archive_{stream_};
 };
 
-/// Takes no bytes, and shows whether an archive's deferments have been run.
-struct DefermentWitness {
-  bool has_run = false;
+/// Knows whether an archive has deferments that it has not run. It is the first of them itself, and takes no bytes.
+class DICTCOMM_API Deferments {
+ public:
+  explicit Deferments(const void* archive) : archive_(archive), outer_(std::exchange(current, this)) {}
+  Deferments(const Deferments&) = delete;
+  Deferments& operator=(const Deferments&) = delete;
+  ~Deferments() { current = outer_; }
 
+  bool are_pending() const { return are_pending_; }
+  static void announce(const void* archive) {
+    if (current != nullptr && current->archive_ == archive) current->are_pending_ = true;
+  }
   template <class Archive>
   void serialize(Archive& /*archive*/) {
-    has_run = true;
+    are_pending_ = false;
   }
+
+ private:
+  static __thread Deferments* current;
+  const void* const archive_;
+  Deferments* const outer_;
+  bool are_pending_ = true;
 };
 
 /// Passes the object through, and then what it has deferred, unless it has seen to that itself. Tells whether it has.
 template <class Archive, class T>
 bool pass_through(Archive& archive, T& object) {
-  DefermentWitness witness;
-  archive(cereal::defer(witness), object);
-  if (witness.has_run) return true;
+  Deferments deferments(&archive);
+  archive(cereal::defer(deferments), object);
+  if (!deferments.are_pending()) return true;
   archive.serializeDeferments();
   return false;
 }
@@ -91,6 +106,16 @@ bool pass_through(Archive& archive, T& object) {
 
 // Cereal finds these by the archive's namespace. They do nothing for any other use of it.
 namespace cereal {
+
+template <class T>
+void prologue(BinaryOutputArchive& archive, const DeferredData<T>& /*data*/) {
+  dictcomm::detail::Deferments::announce(&archive);
+}
+
+template <class T>
+void prologue(BinaryInputArchive& archive, const DeferredData<T>& /*data*/) {
+  dictcomm::detail::Deferments::announce(&archive);
+}
 
 template <class T>
 void prologue(BinaryInputArchive& archive, const SizeTag<T>& /*tag*/) {

@@ -113,6 +113,8 @@ void CEREAL_SAVE_FUNCTION_NAME(Archive& archive, const T& value) {
 template <class Archive, detail::OneOf<Dict, Value, Tensor> T>
 void CEREAL_LOAD_FUNCTION_NAME(Archive& archive, T& value) {
   std::string frame;
+  if constexpr (std::same_as<Archive, InputArchive>)
+    detail::ObjectSource::announce(archive, detail::ObjectSource::Next::frame_size);
   archive(cereal::make_nvp("frame", frame));
   if constexpr (cereal::traits::is_text_archive<Archive>::value) frame = cereal::base64::decode(frame);
   Dict wrapper = decode(detail::bytes_of(frame));

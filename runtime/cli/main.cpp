@@ -53,7 +53,8 @@ void complete(const CLI::App& run, RunOptions& options) {
   require(options.nodes <= kMostRanks / options.ranks, "--nodes",
           fmt::format("a job has at most {} ranks", kMostRanks));
   require(options.node_rank < options.nodes, "--node-rank", fmt::format("must be below --nodes ({})", options.nodes));
-  require(run.count("--log-dir") == 0 || !options.log_dir.empty(), "--log-dir", "needs the name of a folder");
+  require(run.count("--log-dir") == 0 || !(options.log_dir.empty() || options.log_dir.starts_with("--")), "--log-dir",
+          "needs the name of a folder");
   const auto point = parse_meeting_point(options.rendezvous);
   require(point || options.rendezvous.empty(), "--rendezvous",
           fmt::format("\"{}\" is not host:port or [IPv6 address]:port", options.rendezvous));

@@ -14,6 +14,8 @@
 namespace dictcomm::detail {
 namespace {
 
+constexpr const char* kTied = "the same tensor as ";
+
 /// Gives every rank the findings of all.
 void vote(Exchange& exchange, Findings& findings) {
   ByteWriter mine;
@@ -49,6 +51,7 @@ void Reducer::run(Call& call, const Dict& input, const ReduceOptions& options, D
     reduce(call, mine, output, ledger);
   } catch (...) {
     if (call.was_rejected()) survey_.clear();  // otherwise a transfer may still be reading its copies
+    builder_.clear();
     throw;
   }
 }
@@ -133,11 +136,10 @@ void Reducer::finish_generally(Call& call, std::span<const ByteView> notes, cons
   std::optional<Queue> queue = any_on_device ? prepare_device(call, notes, options, request) : std::nullopt;
   if (queue) request.queue = &*queue;
 
-  Findings findings;
-  bool numbers_finite = true;
   // Tensors that rode are small, and would not outlast a vote.
-  call.find_room((tally_.flags() & NoteHead::kTensorsFollow) != 0 ? new_bytes : 0,
-                 [&] { numbers_finite = builder_.build(request, output, ledger, findings); });
+  call.find_room((tally_.flags() & NoteHead::kTensorsFollow) != 0 ? new_bytes : 0, [&] { builder_.prepare(request); });
+  Findings findings;
+  const bool numbers_finite = builder_.build(output, ledger, findings);
   const bool findings_shared = builder_.jobs().empty() || reduce_tensors(exchange, request.queue, findings);
   if (!numbers_finite || !findings_shared) vote(exchange, findings);
   builder_.finish(tally_, ledger, findings);
@@ -287,14 +289,16 @@ void Reducer::reject_mismatch(Call& call, const Cell& cell) const {
     } else if (form.category() == Category::tied) {
       const auto all = survey_.held();
       const auto other = std::find_if(all.begin(), all.end(), [&form](const Held& h) { return h.hash == form.extent; });
-      mine = "the same tensor as " + describe(other->slot->node->path());
+      mine = kTied + describe(other->slot->node->path());
     } else {
       mine = describe(bare(*held->value));
     }
   }
   const std::vector<Group> groups = call.poll(mine);
-  const char* remedy =
-      ops_differ ? "give it one operation on all ranks" : "give it one type and shape on all ranks, or gather it";
+  const bool has_tie = std::ranges::any_of(groups, [](const Group& group) { return group.answer.starts_with(kTied); });
+  const char* remedy = ops_differ ? "give it one operation on all ranks"
+                       : has_tie  ? "tie the same keys on all ranks, and give one of them on every rank that has any"
+                                  : "give it one type and shape on all ranks, or gather it";
   call.reject(Errc::schema_mismatch, fmt::format("{} is {}; {}", path_text(cell), contrast(groups), remedy),
               dissenters(groups));
 }

@@ -39,17 +39,32 @@ bool mixes_floats_into_integers(const Cell& cell) {
          cell.slot->form.op() < Op::any;
 }
 
-bool ResultBuilder::build(const Request& request, Dict& output, Ledger& ledger, Findings& findings) {
+void ResultBuilder::prepare(const Request& request) {
   request_ = &request;
   const Tally& tally = request.tally;
-  jobs_.clear();
-  strided_.clear();
-  tied_.clear();
-  device_results_.clear();
   links_.assign(tally.size(), {});
   for (const Held& held : request.held) {
     if (held.role != Role::rule) links_[held.slot->node->cell].held = &held;
   }
+  new_tensors_.clear();
+  for (const std::uint32_t position : tally.order()) {
+    const Cell& cell = tally.cell(position);
+    const Form& form = cell.slot->form;
+    if (form.category() != Category::tensor || cell.facts.count == 0 || keeps_storage(links_[position]) ||
+        (form.extent != 0 && is_device_job(cell, request.device_jobs)))
+      continue;
+    new_tensors_.push_back(Tensor::empty(recipe_of(cell, request.in_place).output, form.shape));
+  }
+}
+
+bool ResultBuilder::build(Dict& output, Ledger& ledger, Findings& findings) {
+  const Request& request = *request_;
+  const Tally& tally = request.tally;
+  next_new_tensor_ = 0;
+  jobs_.clear();
+  strided_.clear();
+  tied_.clear();
+  device_results_.clear();
   if (request.in_place) {
     links_[0].dict = &output;
   } else if (tally.cell(0).children != 0) {
@@ -193,7 +208,7 @@ void ResultBuilder::build_tensor(const Cell& cell, const Link& link, double deno
       strided_.emplace_back(job.output, &tensor);
     }
   } else {
-    Tensor tensor = Tensor::empty(recipe.output, form.shape);
+    Tensor tensor = std::move(new_tensors_[next_new_tensor_++]);
     job.output = data_of(tensor);
     store_tensor(cell, link, std::move(tensor));
   }

@@ -39,8 +39,12 @@ class ResultBuilder {
     Queue* queue = nullptr;    ///< set if any of the result belongs on this rank's device
   };
 
+  /// Allocates the result's host tensors, and writes nothing. The request must last until finish().
+  void prepare(const Request& request);
+  /// Lets go of them, if there will be no build().
+  void clear() { new_tensors_.clear(); }
   /// Returns whether all single numbers are finite. Of those that are not, only this rank can be found to be a source.
-  bool build(const Request& request, Dict& output, Ledger& ledger, Findings& findings);
+  bool build(Dict& output, Ledger& ledger, Findings& findings);
   /// The host's, then the device's.
   std::span<TensorJob> jobs() { return jobs_; }
   std::span<TensorJob> host_jobs() { return jobs().first(host_jobs_); }
@@ -73,6 +77,8 @@ class ResultBuilder {
   DeviceResults device_results_;
   const Request* request_ = nullptr;
   std::vector<Link> links_;
+  std::vector<Tensor> new_tensors_;  // in the order in which build() takes them
+  std::size_t next_new_tensor_ = 0;
   std::vector<TensorJob> jobs_;
   std::size_t host_jobs_ = 0;
   std::vector<std::pair<const std::byte*, const Tensor*>> strided_;  // results to copy back into the caller's views

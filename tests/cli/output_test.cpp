@@ -153,6 +153,12 @@ TEST_F(Output, AReaderThatHasGoneEndsTheRanksAsItWouldWithoutTheFlags) {
   }
 }
 
+TEST_F(Output, AFlagIsNotTakenForTheFolder) {
+  Child job(run("-n 1 --log-dir --tag-output", "echo started"));
+  EXPECT_CONTAINS(job.output(), "needs the name of a folder");
+  EXPECT_EQ(job.exit_code(), 2);
+}
+
 TEST_F(Output, AFolderThatCannotBeWrittenStopsTheJobBeforeItStarts) {
   std::ofstream(folder + "/file") << "text";
   std::filesystem::create_directory(folder + "/rank-1.stderr");

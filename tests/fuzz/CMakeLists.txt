@@ -21,7 +21,7 @@ if(NOT DICTCOMM_BUILD_FUZZERS)
   target_precompile_headers(dictcomm_fuzz_tests REUSE_FROM dictcomm_test_support)
   add_test(NAME FuzzReplay COMMAND dictcomm_fuzz_tests)
 else()
-  set(bootstrap address.cpp card.cpp cgroup.cpp cores.cpp interruption.cpp invitation.cpp memory_limit.cpp messages.cpp
+  set(bootstrap address.cpp ancestry.cpp card.cpp cgroup.cpp cores.cpp interruption.cpp invitation.cpp memory_limit.cpp messages.cpp
     no_pmix.cpp pmi.cpp settings.cpp socket.cpp variables.cpp)
   set(control link.cpp messages.cpp process.cpp roll_call.cpp)
   list(TRANSFORM bootstrap PREPEND ${PROJECT_SOURCE_DIR}/transports/bootstrap/)

@@ -194,6 +194,12 @@ test_Nested() {
     ./loop 0 2 $((29501 + OMPI_COMM_WORLD_RANK)) "$0" connect' "$JOB"
   expect_sums 4 1
   expect_sums 2 2
+  # shellcheck disable=SC2016 # for the inner shell
+  local stray=(sh -c 'RANK=0 WORLD_SIZE=1 "$0" connect; exit' "$JOB")
+  run "$CLI" run -n 2 "${stray[@]}"
+  expect_sums 2 1
+  run "${mpirun[@]}" -n 2 "${stray[@]}"
+  expect 2 'dictcomm: warning: connect: WORLD_SIZE=1 .*OMPI_COMM_WORLD_SIZE=2.*'
   run_to_fail "${mpirun[@]}" -n 2 env RANK=0 WORLD_SIZE=1 "$JOB" connect
   grep -q '^failed: .*OMPI_COMM_WORLD_SIZE=2.* WORLD_SIZE=1' output || fail "no error shows both launchers"
   expect 0 'rank .*'
@@ -230,6 +236,8 @@ test_MpichPort() {
     run "$program" -pmi-port -n $size ./job connect
     expect_sums $size 1
   done
+  run "$program" -n 1 "$program" -pmi-port -n 2 ./job connect
+  expect_sums 2 1
   beside_mpi "$program" -pmi-port -n 3 ./job
   run "$program" -pmi-port -n 2 ./job init refused mpi-sum finalize
   expect 2 'bootstrap: .*-pmi-port.*connect(MPI_Comm).*'

@@ -94,6 +94,16 @@ TEST_F(Memory, IdleBuffersGiveWayBeforeAnAllocationFails) {
   });
 }
 
+TEST_F(Memory, TheyGiveWayToBuffersThatAreNotPooledToo) {
+  expect_ranks_pass(1, [this](const Config& config) {
+    Communicator comm = Communicator::connect(config);
+    const std::string text(40 * kMiB, 'x');
+    (void)comm.all_gather(source_.tensor(128));
+    leave_room_for(10);
+    EXPECT_TRUE(comm.all_gather_object(text).at(0) == text);
+  });
+}
+
 // A cgroup's limit fails no allocation: it takes back what it may, and then kills.
 TEST_F(Memory, TheKernelMayTakeBuffersThatNoLongerFit) {
   expect_ranks_pass(2, [this](const Config& config) {
@@ -125,6 +135,9 @@ TEST_F(Memory, RunningOutBeforeDataMovesIsRecoverable) {
       if (comm.rank() == 1) leave_room_for(40);
       const bool has_room = comm.rank() == 0;
       Dict large = source_.tensor(64), lacking = has_room ? large : Dict{};
+      lacking["n"] = 1;
+      if (!has_room) lacking["small"] = Tensor::from({1, 2});
+      const Dict before = lacking;
       const std::vector<std::function<void()>> calls{
           [&] { (void)comm.all_gather(large); },
           [&] {
@@ -140,6 +153,7 @@ TEST_F(Memory, RunningOutBeforeDataMovesIsRecoverable) {
         EXPECT_EQ(error.value().ranks(), std::vector{1});
         gather(comm, 4);
       }
+      EXPECT_TRUE(lacking == before);
     });
   }
 }

@@ -80,6 +80,17 @@ struct HoldsOurs {
   }
 };
 
+struct DefersAfterARun {
+  Defers<true> first;
+  int last = 0;
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(first, cereal::defer(last));
+  }
+};
+
+using Padded = std::tuple<std::vector<Nothing>, Dict>;
 using Schedules = std::vector<std::shared_ptr<Schedule>>;
 
 inline Progress stored_progress() { return {3, true, std::string(200, 'n'), {{"loss", {1, 0.5}}, {"none", {}}}}; }
@@ -102,6 +113,8 @@ inline Dict stored_objects() {
           {"versioned", Value::object(Versioned{0, "note"})},
           {"defers", Value::object(Defers<false>{{{1, 2}}})},
           {"defers and runs", Value::object(Defers<true>{{{3, 4}}})},
+          {"defers after a run", Value::object(DefersAfterARun{{}, 9})},
+          {"padded", Value::object(Padded{std::vector<Nothing>(200), {{"n", 1}}})},
           {"nothings", Value::object(std::vector<Nothing>(20))},
           {"ours", Value::object(HoldsOurs{{{"t", Tensor::from({1.F, 2.F})}}, Value::object(stored_progress())})}};
 }

@@ -8,7 +8,7 @@ namespace dictcomm::test {
 namespace {
 
 void expect_stored_objects(const Dict& all) {
-  EXPECT_EQ(all.size(), 12U);
+  EXPECT_EQ(all.size(), 14U);
   EXPECT_TRUE(all.at("progress").as<Progress>() == stored_progress());
   EXPECT_EQ(all.at("string").as<std::string>(), std::string(130, 's'));
   EXPECT_EQ(all.at("number").as<std::uint64_t>(), UINT64_MAX);
@@ -26,6 +26,10 @@ void expect_stored_objects(const Dict& all) {
   EXPECT_EQ(all.at("defers").as<Defers<false>>().later.items, (std::vector{1, 2}));
   EXPECT_EQ(all.at("defers and runs").as<Defers<true>>().later.items, (std::vector{3, 4}));
   EXPECT_EQ(all.at("nothings").as<std::vector<Nothing>>().size(), 20U);
+  EXPECT_EQ(all.at("defers after a run").as<DefersAfterARun>().last, 9);
+  const auto [nothings, dict] = all.at("padded").as<Padded>();
+  EXPECT_EQ(nothings.size(), 200U);
+  EXPECT_IDENTICAL(dict, Dict{{"n", 1}});
   const auto ours = all.at("ours").as<HoldsOurs>();
   EXPECT_IDENTICAL(ours.dict, Dict{{"t", Tensor::from({1.F, 2.F})}});
   EXPECT_TRUE(ours.value.as<Progress>() == stored_progress());

@@ -85,6 +85,7 @@ std::unique_ptr<Bootstrap> meet_peers(const Config& config, const Settings& sett
   const auto deadline = deadline_in(settings.connect_timeout);
   const auto warn_at = deadline_in(settings.warn_after);
   Placement placement = find_placement(config);
+  if (!placement.warning.empty()) warn(placement.warning);
   if (placement.carrier != Carrier::none) place_by_invitation(placement, deadline);
   if (!placement.point) {
     return std::make_unique<FunctionBootstrap>(placement.rank, placement.size,

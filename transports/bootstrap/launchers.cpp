@@ -204,7 +204,10 @@ class Nest {
 
   /// The field, else its variable. But what `dictcomm run` has set is not meant for a launcher that it has started.
   Given setting(const Given& field, const char* name) const {
-    const auto is_inside = [&](const Claim& claim) { return claim.age != 0 && claim.age < ancestry_.age({name}); };
+    const auto is_inside = [&](const Claim& claim) {
+      const bool starts_no_ranks = claim.kind == LauncherKind::script && claim.size == 1;
+      return !starts_no_ranks && claim.age != 0 && claim.age < ancestry_.age({name});
+    };
     const bool is_stale = ancestry_.setter(name) == "dictcomm" && std::ranges::any_of(claims_, is_inside);
     return is_stale ? field : field.or_variable(name);
   }
@@ -223,6 +226,13 @@ class Nest {
       launchers.push_back(launchers_[i]);
     }
     return claims.empty() ? first_ : launchers[innermost(claims)];
+  }
+
+  /// Such as "srun (SLURM_PROCID=4, SLURM_STEP_NUM_TASKS=5)"; empty if no launcher has started several ranks.
+  std::string larger_job() const {
+    const auto larger =
+        std::ranges::find_if(claims_, [](const Claim& claim) { return claim.size > 1 || claim.rank > 0; });
+    return larger != claims_.end() ? larger->text : "";
   }
 
  private:
@@ -342,6 +352,13 @@ Placement find_placement(const Config& config) {
   placement.size = size.number(1, kMostRanks);
   if (!rank && placement.size > 1) fail_without("rank", rank, "Config::rank");
   if (rank) placement.rank = rank.number(0, placement.size - 1);
+  if (placement.size == 1 && launcher != nullptr && launcher->kind == LauncherKind::script &&
+      size.source == launcher->size && !nest.larger_job().empty()) {
+    placement.warning = fmt::format(
+        "connect: WORLD_SIZE=1 makes this process a world of one, though it runs under {}; unset RANK and WORLD_SIZE "
+        "to join that job, or set DICTCOMM_SIZE=1 to stay alone",
+        nest.larger_job());
+  }
   if (placement.size == 1 || config.all_gather_bytes) return placement;
 
   if (token.text.size() > rendezvous::kLongestToken) {

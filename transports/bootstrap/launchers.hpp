@@ -19,6 +19,7 @@ struct Placement {
   Leeway leeway{};
   std::string token{};
   Carrier carrier = Carrier::none;
+  std::string warning{};
 };
 
 /// The advice for a job whose launcher gives it no meeting point.

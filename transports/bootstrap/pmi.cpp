@@ -14,6 +14,7 @@
 
 #include <dictcomm/error.hpp>
 
+#include "transports/bootstrap/ancestry.hpp"
 #include "transports/bootstrap/interruption.hpp"
 #include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/socket.hpp"
@@ -28,7 +29,12 @@ constexpr std::chrono::seconds kPatience{30};  // for one reply, which waits for
 constexpr std::size_t kLongestValue = 768;     // a whole message may have 1,024 bytes
 constexpr std::size_t kLongestReply = 4096;
 
-bool uses_port() { return variable("PMI_FD").empty(); }
+// One mpiexec may run inside another, whose variables it passes on.
+bool uses_port() {
+  if (variable("PMI_FD").empty() || variable("PMI_PORT").empty()) return variable("PMI_FD").empty();
+  const Ancestry ancestry;
+  return ancestry.age({"PMI_PORT"}) < ancestry.age({"PMI_FD"});
+}
 
 // Python loads its MPI so that only a search of each library finds it.
 bool mpi_has_started() {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,6 +31,17 @@ inline std::byte* write_count(std::byte* next, std::uint64_t count) {
   for (; count >= 0x80; count >>= 7) *next++ = static_cast<std::byte>(count | 0x80);
   *next = static_cast<std::byte>(count);
   return next + 1;
+}
+
+/// Frees the idle buffers of the library, which a program of the launcher's kind does not link.
+[[gnu::weak]] DICTCOMM_API void clear_host_pool();
+
+/// Not cleared. Idle buffers give way before this throws std::bad_alloc.
+inline std::unique_ptr<std::byte[]> allocate_bytes(std::size_t size) {
+  std::unique_ptr<std::byte[]> bytes(new (std::nothrow) std::byte[size]);
+  if (bytes) return bytes;
+  if (clear_host_pool != nullptr) clear_host_pool();
+  return std::unique_ptr<std::byte[]>(new std::byte[size]);
 }
 
 /// Appends to a growing buffer that can be used again.
@@ -75,7 +87,7 @@ class ByteWriter {
 
   __attribute__((noinline)) void grow(std::size_t more) {
     const std::size_t capacity = std::max({size_ + more, 2 * capacity_, std::size_t{256}});
-    std::unique_ptr<std::byte[]> larger(new std::byte[capacity]);
+    std::unique_ptr<std::byte[]> larger = allocate_bytes(capacity);
     if (size_ != 0) std::memcpy(larger.get(), data_.get(), size_);
     data_ = std::move(larger);
     capacity_ = capacity;

@@ -79,10 +79,15 @@ class Fabric : public Namespaces {
 };
 using Outage = Fabric;
 
-// These kernels give up after 12 s of silence, or after 2 s without an acknowledgement, where most take 15 minutes.
+// These kernels give up after 12 s of silence, and after 2 s without an acknowledgement, where most take 28 s and
+// 15 minutes.
 TEST_F(Outage, ThatOutlastsTheKernelsPatienceIsSurvived) {
-  for (const Host& host : network_->hosts)
-    host.shell("cd /proc/sys/net/ipv4; echo 1 >tcp_keepalive_probes; echo 2 >tcp_retries2");
+  for (const Host& host : network_->hosts) {
+    host.shell("echo 1 >/proc/sys/net/ipv4/tcp_keepalive_probes");
+#if UCP_API_VERSION >= UCP_VERSION(1, 22)  // an older one has no setting for this
+    host.shell("echo 2 >/proc/sys/net/ipv4/tcp_retries2");
+#endif
+  }
   expect_to_survive(14s);
 }
 

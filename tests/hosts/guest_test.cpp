@@ -125,6 +125,7 @@ TEST(Guest, UcxWarnsOnStderrAndNeverOnStdout) {
 
 TEST(Guest, DISABLED_PrintsItsPath) {
   test::expect_ranks_pass(2, [](const Config& config) {
+    unsetenv("UCX_TLS");
     auto comm = Communicator::connect(config);
     std::printf("\npath: %s\n%s", comm.stats().paths[1 - comm.rank()].c_str(), signal_owners().c_str());
     comm.barrier();
@@ -136,12 +137,10 @@ TEST(Guest, UcxConfCountsAsTheUsersChoice) {
     const auto folder = std::filesystem::temp_directory_path() / ("dictcomm-conf-" + std::to_string(getpid()));
     std::filesystem::create_directory(folder);
     std::ofstream(folder / "ucx.conf") << settings;
-    Child child([&] {
-      unsetenv("UCX_TLS");
-      return program(
-          {"/proc/self/exe", "--gtest_filter=Guest.DISABLED_PrintsItsPath", "--gtest_also_run_disabled_tests"},
-          {{"UCX_CONFIG_DIR", folder}})();
-    });
+    // cma would mislead a sanitizer in forked ranks.
+    Child child(
+        program({"/proc/self/exe", "--gtest_filter=Guest.DISABLED_PrintsItsPath", "--gtest_also_run_disabled_tests"},
+                {{"UCX_CONFIG_DIR", folder}, {"UCX_MODULES", "^cma"}}));
     const std::string output = child.output();
     std::filesystem::remove_all(folder);
     return output;

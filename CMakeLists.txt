@@ -30,10 +30,11 @@ include(cmake/dependencies.cmake)
 include(cmake/options.cmake)
 include(cmake/cuda.cmake)
 
+add_subdirectory(base)
 add_subdirectory(serialization)
 add_subdirectory(transports)
 add_subdirectory(runtime)
-foreach(layer serialization transports runtime)
+foreach(layer base serialization transports runtime)
   target_precompile_headers(dictcomm_${layer} REUSE_FROM dictcomm_precompiled)
 endforeach()
 
@@ -55,7 +56,7 @@ set_target_properties(dictcomm PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
-add_subdirectory(runtime/cli)
+add_subdirectory(tools/launcher)
 add_executable(dictcomm::launcher ALIAS dictcomm_cli)
 if(DICTCOMM_INSTALL)
   include(cmake/install.cmake)

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <future>
 
+#include "base/quarantine.hpp"
 #include "runtime/state.hpp"
 #include "serialization/value_access.hpp"
-#include "transports/quarantine.hpp"
 
 namespace dictcomm {
 
@@ -44,7 +44,7 @@ class Submission {
   }
 
   detail::Devices::Background await(Call& call, detail::Devices& devices) const {
-    if (is_ready_) call.exchange().wait_until(is_ready_);
+    if (is_ready_) call.group().wait_until(is_ready_);
     return {devices, device_};
   }
 
@@ -124,7 +124,7 @@ Future<T> Communicator::submit(Job job) {
   });
   auto pending = std::make_unique<detail::Pending<T>>();
   pending->result = task->get_future();
-  pending->warn = self.exchange.world().warn;
+  pending->warn = self.group.world().warn;
   pending->has_warned_of_failure = self.has_warned_of_failure;
   if (!self.queue) self.queue = std::make_unique<detail::CallQueue>();
   self.queue->submit([task] { (*task)(); });

@@ -1,13 +1,13 @@
 #include <dictcomm/communicator.hpp>
 
-#include "runtime/gather_objects.hpp"
-#include "runtime/overwrite.hpp"
-#include "runtime/schema.hpp"
+#include "base/quarantine.hpp"
+#include "runtime/collectives/broadcast_in_place.hpp"
+#include "runtime/collectives/gather_objects.hpp"
+#include "runtime/collectives/schema.hpp"
 #include "runtime/split.hpp"
 #include "runtime/state.hpp"
 #include "serialization/describe.hpp"
 #include "transports/bootstrap/interruption.hpp"
-#include "transports/quarantine.hpp"
 
 namespace dictcomm {
 
@@ -18,7 +18,7 @@ using detail::CallKind;
 namespace {
 
 void barrier_of(Call& call) {
-  call.open([](ByteWriter& /*note*/) {}, detail::concatenate);
+  call.open([](ByteWriter& /*message*/) {}, detail::concatenate);
 }
 
 }  // namespace
@@ -65,19 +65,19 @@ Communicator::State& Communicator::idle_state() const {
   if (!own_state().queue) return *state_;
   if (state_->queue->is_own_thread())
     throw Error(Errc::invalid_argument, "a call was made inside an async one, such as from Config::on_warning");
-  const auto& interrupted = state_->exchange.world().interrupted;
+  const auto& interrupted = state_->group.world().interrupted;
   while (!state_->queue->drain_for(detail::kInterruptionPeriod)) {  // each async call has a deadline
-    if (interrupted && interrupted()) state_->abort(state_->exchange.world().interruption());
+    if (interrupted && interrupted()) state_->abort(state_->group.world().interruption());
   }
   return *state_;
 }
 
-int Communicator::rank() const { return state().exchange.rank(); }
-int Communicator::size() const { return state().exchange.size(); }
-int Communicator::local_rank() const { return state().exchange.world().local_rank; }
+int Communicator::rank() const { return state().group.rank(); }
+int Communicator::size() const { return state().group.size(); }
+int Communicator::local_rank() const { return state().group.world().local_rank; }
 Stats Communicator::stats() const {
   const bool is_inside_a_call = own_state().queue && state_->queue->is_own_thread();
-  Stats stats = (is_inside_a_call ? *state_ : idle_state()).exchange.stats();
+  Stats stats = (is_inside_a_call ? *state_ : idle_state()).group.stats();
   stats.device_paths = state_->devices.paths();
   return stats;
 }
@@ -116,7 +116,7 @@ Dict Communicator::broadcast(const Dict& dict, int root, const GatherOptions& op
 
 void Communicator::broadcast_in_place(Dict& dict, int root, const GatherOptions& options, CallSite site) {
   idle_state().run({CallKind::broadcast_in_place, options.label, root}, options, site, [&](Call& call) {
-    detail::overwrite_from_root(call, state_->gatherer, state_->devices, dict, options);
+    detail::broadcast_in_place(call, state_->gatherer, state_->devices, dict, options);
   });
 }
 
@@ -137,19 +137,19 @@ void Communicator::barrier(const CallOptions& options, CallSite site) {
 }
 
 Communicator Communicator::split(int color, const CallOptions& options, CallSite site) {
-  std::unique_ptr<State> group;
+  std::unique_ptr<State> child;
   idle_state().run({CallKind::split, options.label}, options, site, [&](Call& call) {
     detail::split(call, color, options.timeout, state_->devices.bound(),
-                  [&group](detail::World world) { group = std::make_unique<State>(std::move(world)); });
+                  [&child](detail::World world) { child = std::make_unique<State>(std::move(world)); });
   });
-  return Communicator(std::move(group));
+  return Communicator(std::move(child));
 }
 
 void Communicator::join(const CallOptions& options, CallSite site) {
   State& self = idle_state();
   const auto follow = [&self](Call& call) {
     // The calls followed may all be too quick for any wait to ask.
-    call.exchange().deadline().check_interruption(detail::Deadline::Clock::now());
+    call.group().deadline().check_interruption(detail::Deadline::Clock::now());
     const detail::CallIdentity& theirs = call.follow();
     const ReduceOptions weightless{.weight = 0, .missing = theirs.missing, .non_finite = theirs.non_finite};
     Dict none;
@@ -157,7 +157,7 @@ void Communicator::join(const CallOptions& options, CallSite site) {
     switch (theirs.kind) {
       case CallKind::all_reduce: self.all_reduce(call, none, weightless); break;
       case CallKind::all_reduce_in_place: self.all_reduce_in_place(call, none, weightless); break;
-      case CallKind::broadcast_in_place: detail::overwrite_from_root(call, self.gatherer, self.devices, none, {}); break;
+      case CallKind::broadcast_in_place: detail::broadcast_in_place(call, self.gatherer, self.devices, none, {}); break;
       case CallKind::agree: detail::agree(call, none); break;
       case CallKind::barrier: case CallKind::join: barrier_of(call); break;
       default: self.gather(call, none, {});

@@ -9,8 +9,8 @@
 #include <dictcomm/concat.hpp>
 #include <dictcomm/detail/element.hpp>
 
+#include "runtime/collectives/reduce/number.hpp"
 #include "runtime/device/tensor_moves.hpp"
-#include "runtime/reduce/number.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/tensor_access.hpp"
 #include "serialization/value_access.hpp"

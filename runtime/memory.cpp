@@ -4,9 +4,9 @@
 
 #include <mutex>
 
-#include "serialization/buffer_pool.hpp"
+#include "base/buffer_pool.hpp"
 #include "transports/bootstrap/memory_limit.hpp"
-#include "transports/device/gpu.hpp"
+#include "transports/cuda/gpu.hpp"
 
 namespace dictcomm {
 namespace detail {

@@ -1,5 +1,5 @@
 #pragma once
-#include "runtime/world.hpp"
+#include "runtime/core/world.hpp"
 
 namespace dictcomm::detail {
 

@@ -8,7 +8,7 @@ namespace {
 /// Lets a group meet through the parent's exchange. Every step takes all the parent's ranks, whatever their group.
 class GroupBootstrap final : public Bootstrap {
  public:
-  GroupBootstrap(Exchange& parent, const std::vector<int>& members) : parent_(parent), members_(members) {}
+  GroupBootstrap(Group& parent, const std::vector<int>& members) : parent_(parent), members_(members) {}
 
   int rank() const override { return static_cast<int>(std::ranges::find(members_, parent_.rank()) - members_.begin()); }
   int size() const override { return static_cast<int>(members_.size()); }
@@ -44,7 +44,7 @@ class GroupBootstrap final : public Bootstrap {
     }
   }
 
-  Exchange& parent_;
+  Group& parent_;
   const std::vector<int>& members_;
   std::optional<Error> parent_failure_;
 };
@@ -52,12 +52,12 @@ class GroupBootstrap final : public Bootstrap {
 std::vector<int> ranks_with(Call& call, int color) {
   std::vector<int> members;
   int rank = 0;
-  for (const ByteView payload : call.open([color](ByteWriter& note) { note.put(color); }, concatenate)) {
+  for (const ByteView payload : call.open([color](ByteWriter& message) { message.put(color); }, concatenate)) {
     for (ByteReader reader(payload); reader.left() != 0; ++rank) {
       if (reader.get<int>() == color) members.push_back(rank);
     }
   }
-  if (rank != call.exchange().size()) throw_corrupt("a message does not speak for all ranks");
+  if (rank != call.group().size()) throw_corrupt("a message does not speak for all ranks");
   return members;
 }
 
@@ -65,9 +65,9 @@ std::vector<int> ranks_with(Call& call, int color) {
 
 void split(Call& call, int color, const Timeout& timeout, std::optional<int> device,
            const std::function<void(World)>& start) {
-  const World& parent = call.exchange().world();
+  const World& parent = call.group().world();
   const std::vector<int> members = ranks_with(call, color);
-  GroupBootstrap bootstrap(call.exchange(), members);
+  GroupBootstrap bootstrap(call.group(), members);
   World world;
   world.settings = parent.settings;
   world.settings.connect_timeout = timeout.value_or(parent.settings.timeout);
@@ -84,7 +84,7 @@ void split(Call& call, int color, const Timeout& timeout, std::optional<int> dev
     start(std::move(world));
   } catch (const Error& error) {
     if (bootstrap.parent_failure()) throw Error(*bootstrap.parent_failure());
-    if (parent.watch && parent.watch->has_failure()) throw parent.watch->failure();
+    if (parent.detector && parent.detector->has_failure()) throw parent.detector->failure();
     std::vector<int> ranks;
     for (const int rank : error.ranks()) ranks.push_back(members.at(rank));
     throw Error(error.code(), "in the group of color " + std::to_string(color) + ", " + error.what(), ranks);

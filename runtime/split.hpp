@@ -4,7 +4,7 @@
 
 #include <dictcomm/config.hpp>
 
-#include "runtime/call.hpp"
+#include "runtime/core/call.hpp"
 
 namespace dictcomm::detail {
 

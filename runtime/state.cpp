@@ -5,8 +5,8 @@ namespace dictcomm {
 using detail::Call;
 using detail::CallKind;
 
-Communicator::State::State(detail::World world) : pool_use(world), exchange(std::move(world)) {
-  if (const auto& journal = exchange.world().journal) journal->connected(exchange.world(), exchange.stats());
+Communicator::State::State(detail::World world) : pool_use(world), group(std::move(world)) {
+  if (const auto& journal = group.world().journal) journal->connected(group.world(), group.stats());
 }
 
 detail::CallIdentity Communicator::State::identity_of(const ReduceOptions& options, bool in_place) {
@@ -22,8 +22,8 @@ void Communicator::State::abort(const Error& why) {
   std::call_once(aborting, [&] {
     abort_reason = why;
     is_aborted = true;
-    // A call may be running on another thread. It hears of this from the watch, and closes the links itself.
-    if (const auto& watch = exchange.world().watch) watch->leave(why);
+    // A call may be running on another thread. It hears of this from the failure detector, and closes the links itself.
+    if (const auto& detector = group.world().detector) detector->leave(why);
   });
 }
 
@@ -51,15 +51,15 @@ Error Communicator::State::blame_self(const std::exception& cause) const {
   return {
       error != nullptr && !error->recoverable() ? error->code() : Errc::peer_failed,
       name() + " failed: " + (dynamic_cast<const std::bad_alloc*>(&cause) != nullptr ? "out of memory" : cause.what()),
-      {exchange.rank()}};
+      {group.rank()}};
 }
 
 void Communicator::State::fail(Call& call, const Error& why) noexcept {
   failure = Error(why.code(), call.title() + ": " + why.what(), why.ranks());
-  if (exchange.world().watch) exchange.world().watch->leave(why);  // first, as closing a device can be slow
+  if (group.world().detector) group.world().detector->leave(why);  // first, as closing a device can be slow
   call.record(why.what());
   devices.abandon();
-  exchange.abandon(why);
+  group.abandon(why);
 }
 
 }  // namespace dictcomm

@@ -8,10 +8,10 @@
 
 #include <dictcomm/communicator.hpp>
 
-#include "runtime/call_queue.hpp"
-#include "runtime/gather.hpp"
+#include "runtime/collectives/gather.hpp"
+#include "runtime/collectives/reduce/all_reduce.hpp"
+#include "runtime/core/call_queue.hpp"
 #include "runtime/memory.hpp"
-#include "runtime/reduce/all_reduce.hpp"
 
 namespace dictcomm {
 
@@ -24,7 +24,7 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   auto run(const detail::CallIdentity& identity, const Options& options, CallSite site, Body body) {
     if (is_aborted.load(std::memory_order_acquire) && !failure) failure = abort_reason;
     if (failure) throw Error(*failure);
-    detail::Call call(exchange, note, identity, options.timeout, options.refusal, site);
+    detail::Call call(group, message, identity, options.timeout, options.refusal, site);
     try {
       if constexpr (std::is_void_v<decltype(body(call))>) {
         body(call);
@@ -58,12 +58,12 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   /// Tells the other ranks that this one makes no more calls. Any thread may call it; the first reason stands.
   void abort(const Error& why);
   bool is_forked() const { return forks != detail::fork_count(); }
-  std::string name() const { return exchange.world().name({exchange.rank()}); }
+  std::string name() const { return group.world().name({group.rank()}); }
 
   detail::PoolUse pool_use;  // first, so that it goes last
-  detail::Exchange exchange;
-  detail::ByteWriter note;
-  detail::Devices devices{exchange};
+  detail::Group group;
+  detail::ByteWriter message;
+  detail::Devices devices{group};
   detail::Gatherer gatherer{devices};
   detail::Reducer reducer{devices};
   std::optional<Error> failure;

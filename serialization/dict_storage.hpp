@@ -5,7 +5,7 @@
 
 #include <dictcomm/value.hpp>
 
-#include "serialization/buffer_pool.hpp"
+#include "base/buffer_pool.hpp"
 
 namespace dictcomm::detail {
 

@@ -9,7 +9,7 @@
 #include <dictcomm/detail/byte_stream.hpp>
 #include <dictcomm/value.hpp>
 
-#include "serialization/buffer_pool.hpp"
+#include "base/buffer_pool.hpp"
 
 namespace dictcomm::detail {
 

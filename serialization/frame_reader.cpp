@@ -3,9 +3,9 @@
 #include <dictcomm/codec.hpp>
 #include <dictcomm/detail/copy.hpp>
 
+#include "base/hash.hpp"
 #include "serialization/dict_storage.hpp"
 #include "serialization/frame.hpp"
-#include "serialization/hash.hpp"
 #include "serialization/tensor_access.hpp"
 
 namespace dictcomm {

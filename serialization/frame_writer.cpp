@@ -2,9 +2,9 @@
 
 #include <dictcomm/detail/copy.hpp>
 
+#include "base/hash.hpp"
 #include "serialization/dict_storage.hpp"
 #include "serialization/frame.hpp"
-#include "serialization/hash.hpp"
 #include "serialization/tensor_access.hpp"
 #include "serialization/value_access.hpp"
 

@@ -6,8 +6,8 @@
 
 #include <dictcomm/key.hpp>
 
+#include "base/hash.hpp"
 #include "serialization/describe.hpp"
-#include "serialization/hash.hpp"
 
 namespace dictcomm {
 

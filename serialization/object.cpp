@@ -4,8 +4,8 @@
 
 #include <dictcomm/object.hpp>
 
+#include "base/hash.hpp"
 #include "serialization/describe.hpp"
-#include "serialization/hash.hpp"
 #include "serialization/stack.hpp"
 #include "serialization/value_access.hpp"
 

@@ -4,7 +4,7 @@
 #include <dictcomm/detail/element.hpp>
 #include <dictcomm/tensor.hpp>
 
-#include "serialization/buffer_pool.hpp"
+#include "base/buffer_pool.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/tensor_access.hpp"
 

@@ -31,16 +31,17 @@ class Transport {
   /// Receives one into the transport's own memory, aligned to 16 bytes. `view` is set by the time that it is done.
   virtual void fetch(int peer, std::size_t size, ByteView& view) = 0;
 
-  /// The same for a note: a message whose size the peer does not know.
-  virtual void send_note(int peer, ByteView note) = 0;
-  virtual void fetch_note(int peer, ByteView& view) = 0;
-  /// Sends a note to all peers, and fetches each one's into its place in `notes`. All ranks do so together.
-  virtual void swap_notes(int rank, ByteView note, std::span<ByteView> notes) {
-    for (int peer = 0; peer < std::ssize(notes); ++peer) {
-      if (peer != rank) send_note(peer, note);
+  /// The same for an eager message: a message whose size the peer does not know.
+  virtual void send_eager(int peer, ByteView message) = 0;
+  virtual void fetch_eager(int peer, ByteView& view) = 0;
+  /// Sends an eager message to all peers, and fetches each one's into its place in `messages`. All ranks do so
+  /// together.
+  virtual void swap_eager(int rank, ByteView message, std::span<ByteView> messages) {
+    for (int peer = 0; peer < std::ssize(messages); ++peer) {
+      if (peer != rank) send_eager(peer, message);
     }
-    for (int peer = 0; peer < std::ssize(notes); ++peer) {
-      if (peer != rank) fetch_note(peer, notes[peer]);
+    for (int peer = 0; peer < std::ssize(messages); ++peer) {
+      if (peer != rank) fetch_eager(peer, messages[peer]);
     }
   }
 

@@ -59,9 +59,9 @@ struct Wire {
   }
 
   /// Gives the waits that follow a deadline of their own.
-  detail::Exchange& restarted() {
-    exchange.start(exchange.world().settings.timeout);
-    return exchange;
+  detail::Group& restarted() {
+    group.start(group.world().settings.timeout);
+    return group;
   }
 
   detail::DeviceLink link() { return {restarted(), &gpu, detail::Probe(restarted(), &gpu)}; }
@@ -72,7 +72,7 @@ struct Wire {
     return memory.get();
   }
 
-  detail::Exchange exchange;
+  detail::Group group;
   detail::Gpu& gpu;
   detail::Memory memory;
   std::vector<detail::DeviceMessage> sends, receives;

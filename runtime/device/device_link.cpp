@@ -7,7 +7,7 @@
 #include <limits>
 #include <random>
 
-#include "transports/rank_list.hpp"
+#include "base/rank_list.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -27,14 +27,13 @@ std::vector<DeviceMessage> select(DeviceMessages messages, Predicate predicate) 
 
 }  // namespace
 
-DeviceLink::DeviceLink(Exchange& exchange, Gpu* gpu, Probe probe) : exchange_(exchange), gpu_(gpu) {
+DeviceLink::DeviceLink(Group& group, Gpu* gpu, Probe probe) : group_(group), gpu_(gpu) {
   std::uint64_t nonce = meet();
-  staging_.emplace(exchange, gpu);
+  staging_.emplace(group, gpu);
   start_direct();
   const Clock::time_point start = Clock::now();
-  const bool must_be_fast =
-      exchange.settings().device_path == DevicePath::automatic && exchange.settings().direct_speed != 0;
-  for (int shift = 1; shift < exchange.size(); ++shift) {
+  const bool must_be_fast = group.settings().device_path == DevicePath::automatic && group.settings().direct_speed != 0;
+  for (int shift = 1; shift < group.size(); ++shift) {
     probe_staged(probe, shift, nonce++);
     if (!direct_) continue;
     probe_direct(probe, shift, nonce++);
@@ -48,13 +47,13 @@ DeviceLink::DeviceLink(Exchange& exchange, Gpu* gpu, Probe probe) : exchange_(ex
 
 /// Rules out the pairs that need no trial, and gives a number that is fresh and the same on all ranks.
 std::uint64_t DeviceLink::meet() {
-  const World& world = exchange_.world();
+  const World& world = group_.world();
   ByteWriter mine;
   mine.put(std::random_device()());
   mine.put_text(gpu_ != nullptr ? gpu_->api().uuid() : "");
   std::uint64_t nonce = 0;
   ByteWriter out_of_reach;
-  for (const ByteView theirs : exchange_.share(mine.view())) {
+  for (const ByteView theirs : group_.share(mine.view())) {
     const auto peer = static_cast<int>(has_device_.size());
     ByteReader reader(theirs);
     nonce = nonce * 0x100000001U + reader.get<unsigned>();
@@ -63,7 +62,7 @@ std::uint64_t DeviceLink::meet() {
     if (gpu_ != nullptr && world.hosts[peer] == world.hosts[world.rank] && !gpu_->api().may_reach(uuid))
       out_of_reach.put(peer);
   }
-  const bool is_wanted = exchange_.settings().device_path != DevicePath::staged;
+  const bool is_wanted = group_.settings().device_path != DevicePath::staged;
   for (int from = 0; from < world.size; ++from) {
     for (int to = 0; to < world.size; ++to) {
       verdicts_.push_back(!has_device(from) || !has_device(to) ? Verdict::no_device
@@ -72,7 +71,7 @@ std::uint64_t DeviceLink::meet() {
     }
   }
   int rank = 0;
-  for (const ByteView theirs : exchange_.share(out_of_reach.view())) {
+  for (const ByteView theirs : group_.share(out_of_reach.view())) {
     for (ByteReader reader(theirs); reader.left() != 0;) {
       const int peer = reader.get<int>();
       demote(rank, peer, Verdict::no_peer_access);
@@ -85,7 +84,7 @@ std::uint64_t DeviceLink::meet() {
 
 /// Only on the ranks that are still in a direct pair.
 void DeviceLink::start_direct() {
-  const int size = exchange_.size();
+  const int size = group_.size();
   std::vector<bool> is_needed(size);
   for (int from = 0; from < size; ++from) {
     for (int to = 0; to < size; ++to) {
@@ -94,7 +93,7 @@ void DeviceLink::start_direct() {
   }
   direct_.reset();
   if (std::ranges::count(is_needed, true) == 0) return;
-  direct_.emplace(exchange_, is_needed[exchange_.rank()] ? gpu_ : nullptr);
+  direct_.emplace(group_, is_needed[group_.rank()] ? gpu_ : nullptr);
   for (int rank = 0; rank < size; ++rank) {
     for (int peer = 0; peer < size; ++peer) {
       demote(rank, peer, direct_->readiness(rank));
@@ -110,15 +109,15 @@ void DeviceLink::demote(int from, int to, Verdict found) {
 
 /// Tries the pairs from each rank to the one `shift` further on.
 void DeviceLink::probe_staged(Probe& probe, int shift, std::uint64_t nonce) {
-  const int size = exchange_.size();
-  const int me = exchange_.rank();
+  const int size = group_.size();
+  const int me = group_.rank();
   const int next = has_device(me) ? (me + shift) % size : -1;
   const int previous = has_device((me + size - shift) % size) ? (me + size - shift) % size : -1;
   probe.prepare(next, previous, nonce);
   for (int part = 0; part < Probe::kParts; ++part)
     staging_->transfer(probe.send(next, part), probe.receive(previous, part));
   const Verdict mine = probe.judge();
-  const std::vector<ByteView> all = exchange_.share(std::as_bytes(std::span(&mine, 1)));
+  const std::vector<ByteView> all = group_.share(std::as_bytes(std::span(&mine, 1)));
   for (int to = 0; to < size; ++to) {
     const Verdict found = ByteReader(all[to]).get_enum(Verdict::nothing_arrived);
     if (found == Verdict::direct) continue;
@@ -132,8 +131,8 @@ void DeviceLink::probe_staged(Probe& probe, int shift, std::uint64_t nonce) {
 }
 
 void DeviceLink::probe_direct(Probe& probe, int shift, std::uint64_t nonce) {
-  const int size = exchange_.size();
-  const int me = exchange_.rank();
+  const int size = group_.size();
+  const int me = group_.rank();
   const int to = (me + shift) % size;
   const int from = (me + size - shift) % size;
   const int next = verdict(me, to) == Verdict::direct ? to : -1;
@@ -151,7 +150,7 @@ void DeviceLink::probe_direct(Probe& probe, int shift, std::uint64_t nonce) {
   const std::array mine{awaits(from) && !one_peer ? Verdict::nothing_arrived : probe.judge(parts),
                         awaits(to) ? Verdict::nothing_arrived : Verdict::direct};
   std::vector<ByteReader> findings;
-  for (const ByteView theirs : exchange_.share(std::as_bytes(std::span(mine)))) findings.emplace_back(theirs);
+  for (const ByteView theirs : group_.share(std::as_bytes(std::span(mine)))) findings.emplace_back(theirs);
   for (int rank = 0; rank < size; ++rank)
     demote((rank + size - shift) % size, rank, findings[rank].get_enum(Verdict::nothing_arrived));
   for (int rank = 0; rank < size; ++rank) {
@@ -174,7 +173,7 @@ void DeviceLink::probe_direct(Probe& probe, int shift, std::uint64_t nonce) {
 /// Times both paths for the direct pairs that are `shift` apart, and within or between hosts. They run side by side, as
 /// in a call, so the slowest speaks for them all.
 void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
-  const World& world = exchange_.world();
+  const World& world = group_.world();
   const auto after = [&](int rank) { return (rank + shift) % world.size; };
   std::vector<int> senders;
   for (int rank = 0; rank < world.size; ++rank) {
@@ -187,12 +186,12 @@ void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
   const int to = std::ranges::binary_search(senders, world.rank) ? after(world.rank) : -1;
   const int from = std::ranges::binary_search(senders, before) ? before : -1;
   const auto time = [this](const std::function<void()>& transfer) {
-    exchange_.synchronise();
+    group_.synchronise();
     const Clock::time_point start = Clock::now();
     transfer();
     const double mine = std::chrono::duration<double>(Clock::now() - start).count();
     double longest = 0;
-    for (const ByteView theirs : exchange_.share(std::as_bytes(std::span(&mine, 1))))
+    for (const ByteView theirs : group_.share(std::as_bytes(std::span(&mine, 1))))
       longest = std::max(longest, ByteReader(theirs).get<double>());
     return longest;
   };
@@ -205,7 +204,7 @@ void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
       direct = std::min(direct, time([&] { transfer_direct(sends, receives, probe.part_bytes(part)); }));
       staged = std::min(staged, time([&] { staging_->transfer(sends, receives); }));
     }
-    return 100 * staged >= static_cast<double>(exchange_.settings().direct_speed) * direct;
+    return 100 * staged >= static_cast<double>(group_.settings().direct_speed) * direct;
   };
   constexpr int kLarge = Probe::kParts - 1;
   if (!direct_wins(kLarge)) {
@@ -217,7 +216,7 @@ void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
 }
 
 void DeviceLink::transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
-  const int me = exchange_.rank();
+  const int me = group_.rank();
   if (!any_direct_ || largest <= largest_staged_) return staging_->transfer(sends, receives);
   const auto goes_direct = [&](int peer) { return verdict(me, peer) == Verdict::direct; };
   const auto comes_direct = [&](int peer) { return verdict(peer, me) == Verdict::direct; };
@@ -240,14 +239,14 @@ bool DeviceLink::transfer_direct(DeviceMessages sends, DeviceMessages receives, 
 }
 
 void DeviceLink::report_faults() {
-  const bool must_be_direct = exchange_.settings().device_path == DevicePath::direct;
+  const bool must_be_direct = group_.settings().device_path == DevicePath::direct;
   std::string pairs;
   std::vector<int> ranks;
   int count = 0;
   bool any_faulty = false;
   any_direct_ = false;
-  for (int from = 0; from < exchange_.size(); ++from) {
-    for (int to = 0; to < exchange_.size(); ++to) {
+  for (int from = 0; from < group_.size(); ++from) {
+    for (int to = 0; to < group_.size(); ++to) {
       if (from == to) continue;
       const Verdict found = verdict(from, to);
       any_direct_ |= found == Verdict::direct;
@@ -269,19 +268,19 @@ void DeviceLink::report_faults() {
                             any_faulty || !trouble.empty() ? "; " : "", any_faulty ? kFaultyLinkAdvice : trouble),
                 ranks);
   }
-  if (std::exchange(has_warned_, true) || exchange_.rank() != 0) return;
+  if (std::exchange(has_warned_, true) || group_.rank() != 0) return;
   if (count == 0) {
-    return exchange_.world().warn(
+    return group_.world().warn(
         fmt::format("GPU memory goes through the host, so results are right but slower: {}", trouble));
   }
-  exchange_.world().warn(
+  group_.world().warn(
       fmt::format("GPU-to-GPU copies fail {}. That traffic now goes through the host, so results are right but slower; "
                   "{}. `dictcomm doctor` tests every pair",
                   pairs, kFaultyLinkAdvice));
 }
 
 std::string DeviceLink::path(int peer) const {
-  const Verdict found = verdict(exchange_.rank(), peer);
+  const Verdict found = verdict(group_.rank(), peer);
   if (found == Verdict::direct) return "direct (" + direct_->transports(peer) + ")";
   const bool has_cause = found == Verdict::cannot_start && direct_;
   return fmt::format("staged: {}{}", reason(found), has_cause ? "; " + direct_->trouble() : "");

@@ -18,7 +18,7 @@ namespace dictcomm::detail {
 class DeviceLink {
  public:
   /// All ranks call this together, in a world of two or more. `gpu` is null on one without a device. Throws `device`.
-  DeviceLink(Exchange& exchange, Gpu* gpu, Probe probe);
+  DeviceLink(Group& group, Gpu* gpu, Probe probe);
 
   /// All ranks call this together, with at most one message each way for a peer. `largest` is the size of the largest
   /// message between any ranks. On return, what was received is complete and right.
@@ -43,13 +43,13 @@ class DeviceLink {
   bool transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest);
   void report_faults();
 
-  Exchange& exchange_;
+  Group& group_;
   Gpu* gpu_;
   std::vector<bool> has_device_;
   std::vector<Verdict> verdicts_;
   bool any_direct_ = false;
   // Up to here, the checksums and their exchanges would cost more than staging does.
-  std::size_t largest_staged_ = exchange_.settings().ride_bytes;
+  std::size_t largest_staged_ = group_.settings().eager_bytes;
   bool has_warned_ = false;
   std::chrono::nanoseconds probe_time_{};
   std::optional<Staging> staging_;

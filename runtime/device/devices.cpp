@@ -5,8 +5,7 @@
 namespace dictcomm::detail {
 
 void Devices::bind_slowly(Device device) {
-  const int bound =
-      gpu_ != nullptr ? gpu_->device().index() : exchange_.world().settings.device.value_or(device.index());
+  const int bound = gpu_ != nullptr ? gpu_->device().index() : group_.world().settings.device.value_or(device.index());
   if (bound != device.index()) {
     throw Error(
         Errc::invalid_argument,
@@ -19,15 +18,15 @@ void Devices::bind_slowly(Device device) {
 Gpu* Devices::gpu() {
   if (gpu_ != nullptr) return gpu_;
   const int count = device_count();
-  std::optional<int> index = exchange_.world().settings.device;
+  std::optional<int> index = group_.world().settings.device;
   if (!index && count != 0)
-    index = (background_ != nullptr ? background_->device_ : current_device()).value_or(exchange_.world().seat % count);
+    index = (background_ != nullptr ? background_->device_ : current_device()).value_or(group_.world().seat % count);
   if (index) gpu_ = &Gpu::open(*index);
   return gpu_;
 }
 
 Queue Devices::queue(Stream stream, const DeviceAllocator& allocator) {
-  return {*gpu(), background_ != nullptr ? gpu()->background_stream() : stream, exchange_.waiter(), allocator};
+  return {*gpu(), background_ != nullptr ? gpu()->background_stream() : stream, group_.waiter(), allocator};
 }
 
 void Devices::ensure_spare(Stream stream) {
@@ -40,26 +39,26 @@ Reservation Devices::take_spare() {
 }
 
 DeviceLink* Devices::link(Call& call, Stream stream) {
-  if (!link_ && exchange_.size() > 1) {
+  if (!link_ && group_.size() > 1) {
     std::optional<Probe> probe;
     call.vote([&] {
       if (gpu() != nullptr) queue(stream);
-      probe.emplace(exchange_, gpu());
+      probe.emplace(group_, gpu());
     });
-    link_.emplace(exchange_, gpu(), std::move(probe.value()));
+    link_.emplace(group_, gpu(), std::move(probe.value()));
   }
   return link();
 }
 
 DeviceLink* Devices::link() {
-  if (!link_ && exchange_.size() > 1) link_.emplace(exchange_, gpu(), Probe(exchange_, gpu()));
+  if (!link_ && group_.size() > 1) link_.emplace(group_, gpu(), Probe(group_, gpu()));
   return link_ ? &*link_ : nullptr;
 }
 
 std::vector<std::string> Devices::paths() const {
   std::vector<std::string> paths;
-  for (int peer = 0; link_ && peer < exchange_.size(); ++peer)
-    paths.push_back(peer == exchange_.rank() ? "self" : link_->path(peer));
+  for (int peer = 0; link_ && peer < group_.size(); ++peer)
+    paths.push_back(peer == group_.rank() ? "self" : link_->path(peer));
   return paths;
 }
 

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/call.hpp"
+#include "runtime/core/call.hpp"
 #include "runtime/device/device_link.hpp"
-#include "transports/device/queue.hpp"
+#include "transports/cuda/queue.hpp"
 
 namespace dictcomm::detail {
 
@@ -16,7 +16,7 @@ class Devices {
   /// The most result memory that take_spare() gives.
   static constexpr std::size_t kSpareBytes = 256 << 10;
 
-  explicit Devices(Exchange& exchange) : exchange_(exchange) {}
+  explicit Devices(Group& group) : group_(group) {}
 
   /// Binds to the device that one of the caller's tensors is on. Throws `invalid_argument` if bound to another.
   void bind(Device device) {
@@ -50,7 +50,7 @@ class Devices {
   void ensure_spare(Stream stream);
   Reservation take_spare();
 
-  /// All ranks make the first call together. It ends the life of the call's notes, and a rank that is out of memory,
+  /// All ranks make the first call together. It ends the life of the call's messages, and a rank that is out of memory,
   /// or whose stream is being captured, fails it recoverably. Null in a world of one.
   DeviceLink* link(Call& call, Stream stream);
   /// The same outside any call.
@@ -62,7 +62,7 @@ class Devices {
  private:
   void bind_slowly(Device device);
 
-  Exchange& exchange_;
+  Group& group_;
   Gpu* gpu_ = nullptr;
   const Background* background_ = nullptr;
   Memory spare_;

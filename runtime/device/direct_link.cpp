@@ -7,8 +7,8 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "serialization/hash.hpp"
-#include "transports/quarantine.hpp"
+#include "base/hash.hpp"
+#include "base/quarantine.hpp"
 #include "transports/ucx/ucx_transport.hpp"
 
 namespace dictcomm::detail {
@@ -31,21 +31,21 @@ std::shared_mutex& mappings_mutex() {
   return *mutex;
 }
 
-std::size_t lane_bytes(const Exchange& exchange) {
-  const std::size_t arena = std::min(kPiecesPerArena * exchange.settings().piece_bytes, kLargestArena);
-  return round_up(std::max<std::size_t>(arena / 2 / (exchange.size() - 1), 1), 256);
+std::size_t lane_bytes(const Group& group) {
+  const std::size_t arena = std::min(kPiecesPerArena * group.settings().chunk_bytes, kLargestArena);
+  return round_up(std::max<std::size_t>(arena / 2 / (group.size() - 1), 1), 256);
 }
 
 }  // namespace
 
-DirectLink::DirectLink(Exchange& exchange, Gpu* gpu)
-    : exchange_(exchange), gpu_(gpu), lane_bytes_(lane_bytes(exchange)), disposal_(gpu) {
+DirectLink::DirectLink(Group& group, Gpu* gpu)
+    : group_(group), gpu_(gpu), lane_bytes_(lane_bytes(group)), disposal_(gpu) {
   ByteWriter mine;
   mine.put(gpu != nullptr ? start() : Verdict::no_device);
   mine.put_text(std::exchange(trouble_, {}));
   if (transport_ != nullptr) mine.append(transport_->address());
   std::vector<Bytes> addresses;
-  for (const ByteView theirs : exchange.share(mine.view())) {
+  for (const ByteView theirs : group.share(mine.view())) {
     ByteReader reader(theirs);
     readiness_.push_back(reader.get_enum(Verdict::cannot_start));
     if (const std::string_view why = reader.get_text(); trouble_.empty() && !why.empty())
@@ -53,16 +53,16 @@ DirectLink::DirectLink(Exchange& exchange, Gpu* gpu)
     const ByteView address = reader.rest();
     addresses.emplace_back(address.begin(), address.end());
   }
-  if (transport_ != nullptr) transport_->set_peers(exchange.rank(), std::move(addresses));
+  if (transport_ != nullptr) transport_->set_peers(group.rank(), std::move(addresses));
 }
 
 Verdict DirectLink::start() {
   const DeviceScope scope(gpu_->api());
   stream_.emplace(gpu_->api());
-  const std::size_t size = 2 * lane_bytes_ * (exchange_.size() - 1);
+  const std::size_t size = 2 * lane_bytes_ * (group_.size() - 1);
   std::unique_ptr<Transport> transport;
   try {
-    transport = make_cuda_transport(exchange_.world().ucx_options(), [&] {
+    transport = make_cuda_transport(group_.world().ucx_options(), [&] {
       arena_ = gpu_->arena(size);
       if (arena_) return std::span(arena_.get(), size);
       throw Error(Errc::bootstrap, fmt::format("the GPU has no room for a buffer of {} bytes", size));
@@ -82,7 +82,7 @@ Verdict DirectLink::start() {
 }
 
 DirectLink::~DirectLink() {
-  exchange_.serve_too(nullptr);
+  group_.serve_too(nullptr);
   if (*in_flight_) keep_forever(arena_);  // a peer may yet write to it; otherwise even an open worker has done with it
 }
 
@@ -92,10 +92,10 @@ DirectLink::Outcome DirectLink::transfer(DeviceMessages sends, DeviceMessages re
   std::optional<DeviceScope> scope;
   std::optional<Queue> queue;
   if (!sends.empty() || !receives.empty()) {
-    exchange_.wait_until([&mapped] { return mapped.try_lock(); });
+    group_.wait_until([&mapped] { return mapped.try_lock(); });
     scope.emplace(gpu_->api());
-    queue.emplace(*gpu_, stream_->get(), exchange_.waiter());
-    exchange_.serve_too(transport_);
+    queue.emplace(*gpu_, stream_->get(), group_.waiter());
+    group_.serve_too(transport_);
   }
   const auto keep_owners = [&] {
     for (const DeviceMessages messages : {sends, receives}) {
@@ -107,7 +107,7 @@ DirectLink::Outcome DirectLink::transfer(DeviceMessages sends, DeviceMessages re
   Outcome outcome;
   for (std::size_t offset = 0; offset < largest && outcome.stuck.empty(); offset += lane_bytes_) {
     std::vector<Chunk> out = cut(sends, offset, 0);
-    std::vector<Chunk> in = cut(receives, offset, exchange_.size() - 1);
+    std::vector<Chunk> in = cut(receives, offset, group_.size() - 1);
     keep_owners();
     for (Chunk& chunk : out) {
       const bool is_repeat = &chunk != out.data() && chunk.lane.data() == out[0].lane.data();
@@ -122,7 +122,7 @@ DirectLink::Outcome DirectLink::transfer(DeviceMessages sends, DeviceMessages re
     sent.insert(sent.end(), out.begin(), out.end());
     received.insert(received.end(), in.begin(), in.end());
   }
-  exchange_.serve_too(nullptr);
+  group_.serve_too(nullptr);
   if (queue) queue->finish();
   if (outcome.stuck.empty()) outcome.damaged = compare(sent, received);
   return outcome;
@@ -149,18 +149,18 @@ DirectLink::Outcome DirectLink::carry(std::span<const Chunk> sends, std::span<co
   for (const Chunk& chunk : receives) {
     transport_->receive(chunk.peer, chunk.lane, nullptr);
     bytes += chunk.lane.size();
-    exchange_.totals().bytes_received += chunk.lane.size();
+    group_.totals().bytes_received += chunk.lane.size();
   }
   for (const Chunk& chunk : sends) {
     transport_->send(chunk.peer, std::array{ByteView(chunk.lane)});
     bytes += chunk.lane.size();
-    exchange_.totals().bytes_sent += chunk.lane.size();
-    ++exchange_.totals().messages_sent;
+    group_.totals().bytes_sent += chunk.lane.size();
+    ++group_.totals().messages_sent;
   }
 
   // Patience is spent only between exchanges over the host path. A peer that is stopped or dead holds those up
   // instead, and is reported as what it is, and not as a broken link.
-  auto patience = exchange_.world().settings.device_timeout + std::chrono::milliseconds(bytes / kSlowestBytesPerMs);
+  auto patience = group_.world().settings.device_timeout + std::chrono::milliseconds(bytes / kSlowestBytesPerMs);
   bool done = !takes_part;
   for (auto window = kFirstWindow;; window = std::min(2 * window, kLongestWindow)) {
     done = done || progress_for(window);
@@ -169,7 +169,7 @@ DirectLink::Outcome DirectLink::carry(std::span<const Chunk> sends, std::span<co
     Outcome outcome;
     bool all_done = true;
     int rank = 0;
-    for (const ByteView theirs : exchange_.share(std::as_bytes(std::span(&mine, 1)))) {
+    for (const ByteView theirs : group_.share(std::as_bytes(std::span(&mine, 1)))) {
       const State state = ByteReader(theirs).get_enum(State::gave_up);
       all_done &= state == State::done;
       if (state == State::gave_up) outcome.stuck.push_back(rank);
@@ -178,7 +178,7 @@ DirectLink::Outcome DirectLink::carry(std::span<const Chunk> sends, std::span<co
     if (all_done) *in_flight_ = false;
     if (!done) outcome.awaited = transport_->awaited();
     if (all_done || !outcome.stuck.empty()) return outcome;
-    exchange_.deadline().check_peers(std::chrono::steady_clock::now(), {});  // no wait above may have been slow
+    group_.deadline().check_peers(std::chrono::steady_clock::now(), {});  // no wait above may have been slow
   }
 }
 
@@ -195,12 +195,12 @@ bool DirectLink::progress_for(std::chrono::milliseconds window) {
 
 /// This is the acknowledgement too: until now, every sender has kept its source.
 std::vector<std::pair<int, int>> DirectLink::compare(std::span<const Chunk> sent, std::span<const Chunk> received) {
-  const auto size = static_cast<std::size_t>(exchange_.size());
+  const auto size = static_cast<std::size_t>(group_.size());
   std::vector<std::uint64_t> mine(2 * size);  // of what went to each rank, then of what came from each
   for (const Chunk& chunk : sent) mine[chunk.peer] = mix_hash(mine[chunk.peer], chunk.checksum.value());
   for (const Chunk& chunk : received)
     mine[size + chunk.peer] = mix_hash(mine[size + chunk.peer], chunk.checksum.value());
-  const std::vector<ByteView> all = exchange_.share(std::as_bytes(std::span(mine)));
+  const std::vector<ByteView> all = group_.share(std::as_bytes(std::span(mine)));
   const auto sum = [&all](std::size_t rank, std::size_t position) {
     ByteReader reader(all[rank]);
     reader.take(position * sizeof(std::uint64_t));

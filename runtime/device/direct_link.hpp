@@ -6,7 +6,7 @@
 
 #include "runtime/device/staging.hpp"
 #include "runtime/device/verdict.hpp"
-#include "transports/device/queue.hpp"
+#include "transports/cuda/queue.hpp"
 
 namespace dictcomm::detail {
 
@@ -15,7 +15,7 @@ namespace dictcomm::detail {
 class DirectLink {
  public:
   /// All ranks call this together. `gpu` is null on one that is to take no part.
-  DirectLink(Exchange& exchange, Gpu* gpu);
+  DirectLink(Group& group, Gpu* gpu);
   DirectLink(const DirectLink&) = delete;
   DirectLink& operator=(const DirectLink&) = delete;
   ~DirectLink();
@@ -49,7 +49,7 @@ class DirectLink {
   bool progress_for(std::chrono::milliseconds window);
   std::vector<std::pair<int, int>> compare(std::span<const Chunk> sent, std::span<const Chunk> received);
 
-  Exchange& exchange_;
+  Group& group_;
   Gpu* gpu_;
   std::size_t lane_bytes_;
   Disposal disposal_;

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "serialization/buffer_pool.hpp"
-#include "serialization/hash.hpp"
-#include "transports/device/queue.hpp"
+#include "base/buffer_pool.hpp"
+#include "base/hash.hpp"
+#include "transports/cuda/queue.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -19,18 +19,18 @@ std::vector<std::uint64_t> trial_pattern(std::uint64_t seed, std::size_t bytes) 
   return words;
 }
 
-Probe::Probe(Exchange& exchange, Gpu* gpu)
-    : exchange_(exchange),
+Probe::Probe(Group& group, Gpu* gpu)
+    : group_(group),
       gpu_(gpu),
-      bytes_(round_up(std::clamp<std::size_t>(5 * exchange.settings().piece_bytes, 64 << 10, 5 << 20), 16 << 10)),
-      memory_(gpu != nullptr ? gpu->scratch(2 * bytes_, exchange.waiter()) : allocate_buffer(2 * bytes_)) {
-  if (gpu != nullptr) gpu->load_kernels(exchange.waiter());
+      bytes_(round_up(std::clamp<std::size_t>(5 * group.settings().chunk_bytes, 64 << 10, 5 << 20), 16 << 10)),
+      memory_(gpu != nullptr ? gpu->scratch(2 * bytes_, group.waiter()) : allocate_buffer(2 * bytes_)) {
+  if (gpu != nullptr) gpu->load_kernels(group.waiter());
 }
 
 void Probe::prepare(int to, int from, std::uint64_t nonce) {
   from_ = from;
   nonce_ = nonce;
-  if (to >= 0) place(pattern(exchange_.rank(), to), 0);
+  if (to >= 0) place(pattern(group_.rank(), to), 0);
   if (from >= 0) place(std::vector(bytes_ / sizeof kPoison, kPoison), bytes_);
 }
 
@@ -45,7 +45,7 @@ void Probe::place(const std::vector<std::uint64_t>& words, std::size_t offset) {
     return;
   }
   const DeviceStream stream(gpu_->api());
-  Queue queue(*gpu_, stream.get(), exchange_.waiter());
+  Queue queue(*gpu_, stream.get(), group_.waiter());
   queue.upload(bytes, queue.keep(memory_) + offset, bytes_);
   queue.finish();
 }
@@ -67,10 +67,10 @@ Verdict Probe::judge(int parts) {
     std::memcpy(arrived.data(), memory_.get() + bytes_, size);
   } else {
     const DeviceStream stream(gpu_->api());
-    Queue queue(*gpu_, stream.get(), exchange_.waiter());
+    Queue queue(*gpu_, stream.get(), group_.waiter());
     queue.download(queue.keep(memory_) + bytes_, reinterpret_cast<std::byte*>(arrived.data()), size);
   }
-  const auto wrong = std::ranges::mismatch(arrived, pattern(from_, exchange_.rank())).in1;
+  const auto wrong = std::ranges::mismatch(arrived, pattern(from_, group_.rank())).in1;
   if (wrong == arrived.end()) return Verdict::direct;
   return *wrong == 0 ? Verdict::zeros : *wrong == kPoison ? Verdict::nothing_arrived : Verdict::damaged;
 }

@@ -20,7 +20,7 @@ class Probe {
   static constexpr int kParts = 3;
 
   /// Takes the memory for all trials. `gpu` is null on a rank without a device.
-  Probe(Exchange& exchange, Gpu* gpu);
+  Probe(Group& group, Gpu* gpu);
 
   /// Starts a trial. `to` or `from` is -1 for no such part. `nonce` is fresh, and the same on all ranks.
   void prepare(int to, int from, std::uint64_t nonce);
@@ -37,7 +37,7 @@ class Probe {
   std::vector<std::uint64_t> pattern(int from, int to) const;
   void place(const std::vector<std::uint64_t>& words, std::size_t offset);
 
-  Exchange& exchange_;
+  Group& group_;
   Gpu* gpu_;
   std::size_t bytes_;
   Memory memory_;  // the source, then the target

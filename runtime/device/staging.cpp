@@ -8,22 +8,21 @@ namespace dictcomm::detail {
 namespace {
 
 /// Four pieces are under way at a time, shared among the peers.
-std::size_t chunk_bytes(const Exchange& exchange) {
+std::size_t chunk_bytes(const Group& group) {
   constexpr std::size_t kAlignment = 256;
-  return std::max(4 * exchange.settings().piece_bytes / (exchange.size() - 1) / kAlignment, std::size_t{1}) *
-         kAlignment;
+  return std::max(4 * group.settings().chunk_bytes / (group.size() - 1) / kAlignment, std::size_t{1}) * kAlignment;
 }
 
 }  // namespace
 
-Staging::Staging(Exchange& exchange, Gpu* gpu)
-    : exchange_(exchange),
+Staging::Staging(Group& group, Gpu* gpu)
+    : group_(group),
       gpu_(gpu),
-      chunk_bytes_(chunk_bytes(exchange)),
-      box_bytes_(kSlots * chunk_bytes_ * (exchange.size() - 1)),
+      chunk_bytes_(chunk_bytes(group)),
+      box_bytes_(kSlots * chunk_bytes_ * (group.size() - 1)),
       disposal_(gpu),
-      peer_outboxes_(exchange.size()),
-      mapped_by_(exchange.size()) {
+      peer_outboxes_(group.size()),
+      mapped_by_(group.size()) {
   map_outboxes();
   if (gpu == nullptr) return;
   if (outbox_ == nullptr) outbox_ = disposal_.add(gpu->pinned(box_bytes_));
@@ -53,7 +52,7 @@ std::byte* Staging::pin(std::byte* shared) {
 }
 
 void Staging::map_outboxes() {
-  const World& world = exchange_.world();
+  const World& world = group_.world();
   const auto is_neighbour = [&world](int rank) {
     return rank != world.rank && world.hosts[rank] == world.hosts[world.rank];
   };
@@ -61,7 +60,7 @@ void Staging::map_outboxes() {
   if (gpu_ != nullptr && std::ranges::count(world.hosts, world.hosts[world.rank]) > 1)
     mine = world.transport->map(box_bytes_);
   outbox_ = pin(mine.data);
-  const std::vector<ByteView> keys = exchange_.share(outbox_ != nullptr ? ByteView(mine.key) : ByteView());
+  const std::vector<ByteView> keys = group_.share(outbox_ != nullptr ? ByteView(mine.key) : ByteView());
   ByteWriter attached;
   for (int peer = 0; peer < world.size; ++peer) {
     if (is_neighbour(peer) && !keys[peer].empty())
@@ -69,7 +68,7 @@ void Staging::map_outboxes() {
     if (peer_outboxes_[peer] != nullptr) attached.put(peer);
   }
   int peer = 0;
-  for (const ByteView theirs : exchange_.share(attached.view())) {
+  for (const ByteView theirs : group_.share(attached.view())) {
     for (ByteReader reader(theirs); reader.left() != 0;)
       mapped_by_[peer] = reader.get<int>() == world.rank || mapped_by_[peer];
     ++peer;
@@ -98,17 +97,17 @@ void Staging::transfer(DeviceMessages sends, DeviceMessages receives) {
       await(copied_out_[chunk % kSlots]);
     }
     if (gpu_ != nullptr && chunk >= 2) await(copied_in_[(chunk - 2) % kSlots]);
-    exchange_.release();
+    group_.release();
     post(sends, receives, chunk);
     post_acknowledgements(sends, receives, chunk);
-    exchange_.wait();
+    group_.wait();
     copy_in(receives, chunk);
   }
   if (gpu_ != nullptr) await(copied_in_[(chunks - 1) % kSlots]);
   in_flight_.clear();
-  exchange_.release();
+  group_.release();
   post_acknowledgements(sends, receives, std::nullopt);
-  exchange_.wait();
+  group_.wait();
 }
 
 std::span<std::byte> Staging::chunk_of(const DeviceMessage& message, std::size_t chunk) const {
@@ -129,20 +128,19 @@ void Staging::post(DeviceMessages sends, DeviceMessages receives, std::size_t ch
   for (std::size_t i = 0; i < sends.size(); ++i) {
     const ByteView bytes(outbox_ + offset(lanes_[i], chunk), chunk_of(sends[i], chunk).size());
     if (bytes.empty()) continue;
-    exchange_.send(sends[i].peer,
-                   std::array{mapped_by_[sends[i].peer] ? std::as_bytes(std::span(&lanes_[i], 1)) : bytes});
+    group_.send(sends[i].peer, std::array{mapped_by_[sends[i].peer] ? std::as_bytes(std::span(&lanes_[i], 1)) : bytes});
   }
   for (std::size_t i = 0; i < receives.size(); ++i) {
     const int peer = receives[i].peer;
     const std::span<std::byte> bytes = chunk_of(receives[i], chunk);
     if (bytes.empty()) continue;
     if (peer_outboxes_[peer] != nullptr) {
-      exchange_.fetch(peer, sizeof(std::uint64_t), tokens_[i]);
+      group_.fetch(peer, sizeof(std::uint64_t), tokens_[i]);
     } else if (gpu_ == nullptr) {
-      exchange_.receive(peer, bytes, receives[i].owner);
+      group_.receive(peer, bytes, receives[i].owner);
     } else {
       if (!inbox_) inbox_ = gpu_->pinned(box_bytes_);
-      exchange_.receive(peer, {inbox_.get() + offset(i, chunk), bytes.size()}, inbox_);
+      group_.receive(peer, {inbox_.get() + offset(i, chunk), bytes.size()}, inbox_);
     }
   }
 }
@@ -171,15 +169,15 @@ void Staging::post_acknowledgements(DeviceMessages sends, DeviceMessages receive
   const auto is_live = [&](const DeviceMessage& message) { return !chunk_of(message, chunk.value_or(0)).empty(); };
   for (const DeviceMessage& message : receives) {
     if (is_live(message) && peer_outboxes_[message.peer] != nullptr)
-      exchange_.send(message.peer, std::array{ByteView(kRead)});
+      group_.send(message.peer, std::array{ByteView(kRead)});
   }
   for (const DeviceMessage& message : sends) {
-    if (is_live(message) && mapped_by_[message.peer]) exchange_.fetch(message.peer, sizeof kRead, acknowledgement_);
+    if (is_live(message) && mapped_by_[message.peer]) group_.fetch(message.peer, sizeof kRead, acknowledgement_);
   }
 }
 
 void Staging::await(const DeviceEvent& event) {
-  exchange_.wait_until([&event] { return event.is_done(); });
+  group_.wait_until([&event] { return event.is_done(); });
 }
 
 }  // namespace dictcomm::detail

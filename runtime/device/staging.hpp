@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/exchange.hpp"
-#include "transports/device/disposal.hpp"
+#include "runtime/core/group.hpp"
+#include "transports/cuda/disposal.hpp"
 
 namespace dictcomm::detail {
 
@@ -24,7 +24,7 @@ using DeviceMessages = std::span<const DeviceMessage>;
 class Staging {
  public:
   /// All ranks call this together. `gpu` is null on one without a device.
-  Staging(Exchange& exchange, Gpu* gpu);
+  Staging(Group& group, Gpu* gpu);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging();
@@ -48,7 +48,7 @@ class Staging {
   void post_acknowledgements(DeviceMessages sends, DeviceMessages receives, std::optional<std::size_t> chunk);
   void await(const DeviceEvent& event);
 
-  Exchange& exchange_;
+  Group& group_;
   Gpu* gpu_;
   std::size_t chunk_bytes_;
   std::size_t box_bytes_;  // a lane of kSlots chunks for each peer

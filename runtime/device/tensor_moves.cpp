@@ -1,6 +1,6 @@
 #include "runtime/device/tensor_moves.hpp"
 
-#include "serialization/buffer_pool.hpp"
+#include "base/buffer_pool.hpp"
 #include "serialization/tensor_access.hpp"
 #include "serialization/value_access.hpp"
 

@@ -7,7 +7,7 @@
 
 #include <dictcomm/value.hpp>
 
-#include "transports/device/queue.hpp"
+#include "transports/cuda/queue.hpp"
 
 namespace dictcomm::detail {
 

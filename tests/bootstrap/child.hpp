@@ -16,7 +16,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transports/bootstrap/file_descriptor.hpp"
+#include "base/file_descriptor.hpp"
 
 namespace dictcomm::test_process {
 

@@ -74,8 +74,8 @@ TEST(Settings, ComeFromConfigThenVariablesThenDefaults) {
                                       s.max_entries,
                                       s.max_bytes,
                                       s.direct_ranks,
-                                      s.ride_bytes,
-                                      s.piece_bytes,
+                                      s.eager_bytes,
+                                      s.chunk_bytes,
                                       s.key_table_slots};
   };
   EXPECT_EQ(numbers(settings(all)), (std::vector<std::uint64_t>{7000, 8000, 9, 1000, 11, 2, 0, 64, 3}));

@@ -1,5 +1,5 @@
 // What connect() and split() settle, seen from inside the library.
-#include "runtime/world.hpp"
+#include "runtime/core/world.hpp"
 
 #include <sched.h>
 #include <sys/socket.h>

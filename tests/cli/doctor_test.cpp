@@ -1,9 +1,9 @@
 // The doctor's advice and wording, on made-up facts. doctor_runs.cmake tests the program.
 #include <gtest/gtest.h>
 
-#include "runtime/doctor/advice.hpp"
-#include "runtime/doctor/print.hpp"
 #include "tests/bootstrap/child.hpp"
+#include "tools/doctor/advice.hpp"
+#include "tools/doctor/print.hpp"
 
 namespace dictcomm::detail::doctor {
 namespace {

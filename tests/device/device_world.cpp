@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "transports/device/gpu.hpp"
+#include "transports/cuda/gpu.hpp"
 #include "transports/ucx/ucx_transport.hpp"
 
 namespace dictcomm::test {

@@ -8,7 +8,7 @@
 
 #include "tests/device/driver.hpp"
 #include "tests/runtime/world.hpp"
-#include "transports/device/handles.hpp"
+#include "transports/cuda/handles.hpp"
 
 namespace dictcomm::test {
 

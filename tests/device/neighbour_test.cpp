@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "tests/device/device_world.hpp"
-#include "transports/device/gpu.hpp"
+#include "transports/cuda/gpu.hpp"
 
 namespace dictcomm::test {
 namespace {

@@ -2,7 +2,7 @@
 #include "tests/device/device_world.hpp"
 #include "tests/support/random_values.hpp"
 #include "transports/bootstrap/settings.hpp"
-#include "transports/device/gpu.hpp"
+#include "transports/cuda/gpu.hpp"
 
 namespace dictcomm::test {
 namespace {

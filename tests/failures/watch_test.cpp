@@ -1,5 +1,5 @@
 // The control links alone, with ranks as threads of one process, so that ThreadSanitizer sees all sides.
-#include "transports/control/watch.hpp"
+#include "transports/membership/failure_detector.hpp"
 
 #include <barrier>
 #include <functional>
@@ -37,7 +37,7 @@ class ThreadBootstrap final : public Bootstrap {
 };
 
 /// Each rank has completed call 1 when `body` starts. Its last argument waits for all ranks.
-void with_watches(const std::function<void(int, std::optional<Watch>&, const std::function<void()>&)>& body) {
+void with_watches(const std::function<void(int, std::optional<FailureDetector>&, const std::function<void()>&)>& body) {
   Table table;
   std::vector<std::string> names(kRanks);
   for (int rank = 0; rank < kRanks; ++rank) names[rank] = "rank " + std::to_string(rank);
@@ -45,9 +45,10 @@ void with_watches(const std::function<void(int, std::optional<Watch>&, const std
   for (int rank = 0; rank < kRanks; ++rank) {
     threads[rank] = std::jthread([&, rank] {
       ThreadBootstrap bootstrap(table, rank);
-      std::optional<Watch> watch(std::in_place, bootstrap, std::vector<int>(kRanks), names, Watch::Clock::now() + 30s);
-      watch->complete(1);
-      body(rank, watch, [&table] { table.all.arrive_and_wait(); });
+      std::optional<FailureDetector> detector(std::in_place, bootstrap, std::vector<int>(kRanks), names,
+                                              FailureDetector::Clock::now() + 30s);
+      detector->complete(1);
+      body(rank, detector, [&table] { table.all.arrive_and_wait(); });
     });
   }
 }
@@ -57,60 +58,60 @@ bool soon(const std::function<bool()>& condition) {
   return condition();
 }
 
-void expect_failure(const Watch& watch, Errc code, int rank, const std::string& words) {
-  ASSERT_TRUE(soon([&] { return watch.has_failure(); }));
-  const Error error = watch.failure();
+void expect_failure(const FailureDetector& detector, Errc code, int rank, const std::string& words) {
+  ASSERT_TRUE(soon([&] { return detector.has_failure(); }));
+  const Error error = detector.failure();
   EXPECT_EQ(error.code(), code);
   EXPECT_EQ(error.ranks(), std::vector{rank});
   EXPECT_NE(std::string(error.what()).find(words), std::string::npos) << error.what();
 }
 
-TEST(Watch, AGoodbyeFailsOnlyLaterCalls) {
-  with_watches([](int rank, std::optional<Watch>& watch, const auto& meet) {
-    watch->enter(2);
+TEST(FailureDetector, AGoodbyeFailsOnlyLaterCalls) {
+  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& meet) {
+    detector->enter(2);
     if (rank == 0) {
-      watch->complete(2);
-      watch.reset();
+      detector->complete(2);
+      detector.reset();
     } else {
-      EXPECT_TRUE(soon([&] { return watch->has_lost_a_rank(); }));
-      EXPECT_FALSE(watch->has_failure() || watch->has_withdrawal());
-      watch->complete(2);
-      watch->enter(3);
-      expect_failure(*watch, Errc::peer_failed, 0, "without making this call");
+      EXPECT_TRUE(soon([&] { return detector->has_lost_a_rank(); }));
+      EXPECT_FALSE(detector->has_failure() || detector->has_withdrawal());
+      detector->complete(2);
+      detector->enter(3);
+      expect_failure(*detector, Errc::peer_failed, 0, "without making this call");
     }
     meet();
   });
 }
 
-TEST(Watch, TheFirstCauseArrivesBeforeItsConsequences) {
-  with_watches([](int rank, std::optional<Watch>& watch, const auto& /*meet*/) {
-    if (rank == 4) return watch->leave(Error(Errc::peer_aborted, "bad batch", {4}));
-    watch->enter(2);
-    expect_failure(*watch, Errc::peer_aborted, 4, "bad batch");
+TEST(FailureDetector, TheFirstCauseArrivesBeforeItsConsequences) {
+  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& /*meet*/) {
+    if (rank == 4) return detector->leave(Error(Errc::peer_aborted, "bad batch", {4}));
+    detector->enter(2);
+    expect_failure(*detector, Errc::peer_aborted, 4, "bad batch");
   });
 }
 
-TEST(Watch, AllHearOfARankThatGivesUpInsideACall) {
-  with_watches([](int rank, std::optional<Watch>& watch, const auto& meet) {
-    watch->enter(2);
-    if (rank == 1) watch->leave(Error(Errc::timeout, "too slow", {5}));
-    EXPECT_TRUE(soon([&] { return watch->has_withdrawal(); }));
-    expect_failure(*watch, Errc::timeout, 5, "too slow");
+TEST(FailureDetector, AllHearOfARankThatGivesUpInsideACall) {
+  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& meet) {
+    detector->enter(2);
+    if (rank == 1) detector->leave(Error(Errc::timeout, "too slow", {5}));
+    EXPECT_TRUE(soon([&] { return detector->has_withdrawal(); }));
+    expect_failure(*detector, Errc::timeout, 5, "too slow");
     meet();
   });
 }
 
-TEST(Watch, AllMayAskAtOnceWhereTheOthersAre) {
-  with_watches([](int rank, std::optional<Watch>& watch, const auto& meet) {
-    watch->enter(10 + rank);
-    watch->set_waiting(rank % 2 == 0);
-    const auto asked = Watch::Clock::now();
+TEST(FailureDetector, AllMayAskAtOnceWhereTheOthersAre) {
+  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& meet) {
+    detector->enter(10 + rank);
+    detector->set_waiting(rank % 2 == 0);
+    const auto asked = FailureDetector::Clock::now();
     meet();
-    watch->ask();
+    detector->ask();
     for (int peer = 0; peer < kRanks; ++peer) {
       if (peer == rank) continue;
       EXPECT_TRUE(soon([&] {
-        const auto status = watch->statuses(asked)[peer];
+        const auto status = detector->statuses(asked)[peer];
         return status && status->entered == 10U + peer && status->is_waiting == (peer % 2 == 0);
       }));
     }
@@ -118,15 +119,15 @@ TEST(Watch, AllMayAskAtOnceWhereTheOthersAre) {
   });
 }
 
-TEST(Watch, TwoThreadsMayLeaveAtOnce) {
-  with_watches([](int rank, std::optional<Watch>& watch, const std::function<void()>& all) {
-    const auto leave = [&watch, rank] { watch->leave(Error(Errc::peer_aborted, "gone", {rank})); };
+TEST(FailureDetector, TwoThreadsMayLeaveAtOnce) {
+  with_watches([](int rank, std::optional<FailureDetector>& detector, const std::function<void()>& all) {
+    const auto leave = [&detector, rank] { detector->leave(Error(Errc::peer_aborted, "gone", {rank})); };
     if (rank == 0) {
       const std::jthread other(leave);
       leave();
     } else {
-      watch->enter(2);
-      expect_failure(*watch, Errc::peer_aborted, 0, "gone");
+      detector->enter(2);
+      expect_failure(*detector, Errc::peer_aborted, 0, "gone");
     }
     all();
   });

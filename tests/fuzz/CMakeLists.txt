@@ -23,15 +23,15 @@ if(NOT DICTCOMM_BUILD_FUZZERS)
 else()
   set(bootstrap address.cpp ancestry.cpp card.cpp cgroup.cpp cores.cpp interruption.cpp invitation.cpp memory_limit.cpp messages.cpp
     no_pmix.cpp pmi.cpp settings.cpp socket.cpp variables.cpp)
-  set(control link.cpp messages.cpp process.cpp roll_call.cpp)
+  set(control link.cpp messages.cpp roll_call.cpp)
   list(TRANSFORM bootstrap PREPEND ${PROJECT_SOURCE_DIR}/transports/bootstrap/)
-  list(TRANSFORM control PREPEND ${PROJECT_SOURCE_DIR}/transports/control/)
-  add_library(fuzzed_transports STATIC ${bootstrap} ${control} ${PROJECT_SOURCE_DIR}/transports/host.cpp)
-  target_link_libraries(fuzzed_transports PRIVATE dictcomm_options ${CMAKE_DL_LIBS})
+  list(TRANSFORM control PREPEND ${PROJECT_SOURCE_DIR}/transports/membership/)
+  add_library(fuzzed_transports STATIC ${bootstrap} ${control} ${PROJECT_SOURCE_DIR}/transports/bootstrap/host.cpp)
+  target_link_libraries(fuzzed_transports PRIVATE dictcomm_base ${CMAKE_DL_LIBS})
 endif()
 
 set(reduce flat_reduce.cpp fused_sum.cpp kernels.cpp key_table.cpp ledger.cpp tally.cpp)
-list(TRANSFORM reduce PREPEND runtime/reduce/)
+list(TRANSFORM reduce PREPEND runtime/collectives/reduce/)
 
 # ./dev fuzz runs each that begins a line here. targets.hpp and replay_test.cpp list them too.
 add_fuzzer(frames LIBRARIES dictcomm_serialization)

@@ -1,9 +1,9 @@
-// What a reduction reads from its peers: definitions of keys, and notes.
-// An input is a byte of options, and then blocks: the definitions of two ranks, and the notes of up to eight.
+// What a reduction reads from its peers: definitions of keys, and messages.
+// An input is a byte of options, and then blocks: the definitions of two ranks, and the messages of up to eight.
 #include <array>
 
-#include "runtime/reduce/flat_reduce.hpp"
-#include "runtime/reduce/kernels.hpp"
+#include "runtime/collectives/reduce/flat_reduce.hpp"
+#include "runtime/collectives/reduce/kernels.hpp"
 #include "serialization/tensor_access.hpp"
 #include "tests/fuzz/targets.hpp"
 
@@ -32,7 +32,7 @@ void define_keys(ByteReader& reader, KeyTable& table) {
 }
 
 /// Reads what the building of a result would, and checks what it takes on trust.
-void use(const Tally& tally, std::span<const ByteView> notes, bool is_wide) {
+void use(const Tally& tally, std::span<const ByteView> messages, bool is_wide) {
   if ((tally.flags() & NoteHead::kNewKeys) != 0) return;
   for (const std::uint32_t position : tally.order()) {
     const Cell& cell = tally.cell(position);
@@ -47,13 +47,13 @@ void use(const Tally& tally, std::span<const ByteView> notes, bool is_wide) {
     require(cell.facts.dtypes != 0 && cell.facts.dtypes >> detail::kDTypeCount == 0, "a value has no known dtype");
     if (form.category() == Category::number) Tally::real(cell);
     if (form.category() == Category::number || (tally.flags() & NoteHead::kTensorsFollow) != 0) continue;
-    for (std::size_t lane = 0; lane < notes.size(); ++lane) {
+    for (std::size_t lane = 0; lane < messages.size(); ++lane) {
       if ((cell.counted >> lane & 1) == 0) continue;
       const std::size_t item = is_wide
                                    ? kernels_for(detail::recipe_for(form.dtype(), form.op(), false, false)).wide_size
                                    : item_size(form.dtype());
-      require(cell.elements[lane] >= notes[lane].data() &&
-                  cell.elements[lane] + form.extent * item <= notes[lane].data() + notes[lane].size(),
+      require(cell.elements[lane] >= messages[lane].data() &&
+                  cell.elements[lane] + form.extent * item <= messages[lane].data() + messages[lane].size(),
               "a tensor's elements lie outside their note");
     }
   }
@@ -83,24 +83,24 @@ void run(ByteView input) {
   for (; !is_direct && owned.size() > 1; owned.erase(owned.begin() + 1)) {
     owned[0] = merge(table, owned[0], owned[1], absent_is_zero);
   }
-  std::vector<ByteView> notes(owned.begin(), owned.end());
+  std::vector<ByteView> messages(owned.begin(), owned.end());
   if (is_direct && options.op <= Op::product) {
     detail::FlatReduce flat;
     for (int call = 0; call < 3; ++call) {  // the second reuses the first's columns, and the third may not
       Dict output;
       detail::Ledger ledger;
       flat.guess(output, ledger);
-      flat.finish(notes, options, table, output, ledger);
+      flat.finish(messages, options, table, output, ledger);
       for (const auto& row : ledger.rows)
         require(row.node->parent == &table.root(), "a nested key is in a flat result");
       require(output.size() == ledger.rows.size(), "the ledger does not match the result");
-      if (call == 1) std::reverse(notes.begin(), notes.end());
+      if (call == 1) std::reverse(messages.begin(), messages.end());
     }
   }
   Tally tally;
-  tally.read(table, notes, absent_is_zero);
+  tally.read(table, messages, absent_is_zero);
   tally.check_stage(is_direct);
-  use(tally, notes, !is_direct);
+  use(tally, messages, !is_direct);
 }
 
 /// A flat dict of two numbers, or else those with a dict that holds a list of a tensor and a null.
@@ -120,26 +120,26 @@ std::vector<Bytes> seeds_for(Op op, DType dtype, bool is_flat) {
                                                     {{"d", "l", 1}, Form{}}};
   const std::uint32_t count = is_flat ? 2 : std::size(keys);
   ByteWriter definitions;
-  ByteWriter note;
-  note.put(NoteHead{count, is_flat ? NoteHead::kFlat : 0, 1});
-  for (std::uint32_t id = 0; is_flat && id < count; ++id) note.put(detail::RecordWord{id, 0, 0});
+  ByteWriter message;
+  message.put(NoteHead{count, is_flat ? NoteHead::kFlat : 0, 1});
+  for (std::uint32_t id = 0; is_flat && id < count; ++id) message.put(detail::RecordWord{id, 0, 0});
   for (std::uint32_t id = 0; id < count; ++id) {
     const auto& [path, its] = keys[id];
     KeyTable::write_definition(path, its, definitions);
-    if (!is_flat) note.put(detail::RecordWord{id, 0, 0});
-    if (its.category() == Category::tensor) note.align(detail::kRideAlignment);
+    if (!is_flat) message.put(detail::RecordWord{id, 0, 0});
+    if (its.category() == Category::tensor) message.align(detail::kEagerAlignment);
     if (!its.has_elements()) continue;
     const std::size_t size = its.extent * item_size(its.dtype());
-    std::memset(note.extend(size), 1, size);
+    std::memset(message.extend(size), 1, size);
   }
   KeyTable table;
   table.define(definitions.view(), kMaxDepth);
-  const Bytes merged = merge(table, note.view(), note.view(), false);
+  const Bytes merged = merge(table, message.view(), message.view(), false);
 
   std::vector<Bytes> all;
   for (const unsigned tree : {0U, 128U}) {
     ByteWriter input;
-    for (const ByteView block : {definitions.view(), ByteView(), tree != 0 ? merged : note.view(), note.view()})
+    for (const ByteView block : {definitions.view(), ByteView(), tree != 0 ? merged : message.view(), message.view()})
       input.put_block(block);
     all.push_back(seed(tree | static_cast<unsigned>(op), input.view()));
   }

@@ -3,9 +3,9 @@
 // An input is a byte of options, and then a block for each message of the peer's.
 #include <deque>
 
-#include "runtime/overwrite.hpp"
-#include "runtime/reduce/all_reduce.hpp"
-#include "runtime/schema.hpp"
+#include "runtime/collectives/broadcast_in_place.hpp"
+#include "runtime/collectives/reduce/all_reduce.hpp"
+#include "runtime/collectives/schema.hpp"
 #include "tests/fuzz/targets.hpp"
 
 namespace dictcomm::fuzz {
@@ -33,11 +33,11 @@ class Peer final : public detail::Transport {
     message.resize(size);
     view = message;
   }
-  void send_note(int peer, ByteView note) override {
-    send(peer, {&note, 1});
-    signature_ = copy_of(note.first(note.size() >= 16 ? 8 : 0));
+  void send_eager(int peer, ByteView message) override {
+    send(peer, {&message, 1});
+    signature_ = copy_of(message.first(message.size() >= 16 ? 8 : 0));
   }
-  void fetch_note(int /*peer*/, ByteView& view) override { view = next(true); }
+  void fetch_eager(int /*peer*/, ByteView& view) override { view = next(true); }
 
   Bytes address() const override { return {}; }
   void set_peers(int /*rank*/, std::vector<Bytes> /*addresses*/) override {}
@@ -53,7 +53,7 @@ class Peer final : public detail::Transport {
   std::byte* attach(int /*peer*/, ByteView /*key*/) override { return nullptr; }
 
  private:
-  /// A note is stored as its difference from this rank's signature, which no fuzzer could guess.
+  /// An eager message is stored as its difference from this rank's signature, which no fuzzer could guess.
   Bytes& next(bool is_note) {
     const auto toggle = [&](Bytes message) {
       for (std::size_t i = 0; is_note && i < std::min(signature_.size(), message.size()); ++i)
@@ -78,11 +78,11 @@ constexpr unsigned kNothingRides = 32;
 constexpr unsigned kAlongTheTree = 64;
 constexpr unsigned kRefuses = 128;
 
-void make_call(detail::Exchange& exchange, CallKind kind, bool refuses) {
-  ByteWriter note;
-  detail::Devices devices(exchange);
+void make_call(detail::Group& group, CallKind kind, bool refuses) {
+  ByteWriter message;
+  detail::Devices devices(group);
   detail::Gatherer gatherer(devices);
-  detail::Call call(exchange, note, {kind, "label"}, {}, refuses ? "no batch" : "", CallSite::here());
+  detail::Call call(group, message, {kind, "label"}, {}, refuses ? "no batch" : "", CallSite::here());
   const Tensor tied = Tensor::from(std::vector<float>(40, 1));
   Dict dict{{"a", tied}, {"b", tied}, {7, Dict{{"n", 1}, {"l", List{0.5, Tensor::from({1, 2})}}}}};
   const ReduceOptions options{.rules = {{"stray", Op::max}}};
@@ -91,7 +91,7 @@ void make_call(detail::Exchange& exchange, CallKind kind, bool refuses) {
   if (kind == CallKind::all_reduce || kind == CallKind::all_reduce_in_place) {
     detail::Reducer(devices).run(call, dict, options, kind == CallKind::all_reduce ? result.values : dict, result);
   } else if (kind == CallKind::broadcast_in_place) {
-    detail::overwrite_from_root(call, gatherer, devices, dict, {});
+    detail::broadcast_in_place(call, gatherer, devices, dict, {});
   } else if (kind == CallKind::agree) {
     const Schema schema = detail::agree(call, dict);
     for (const Path& path : schema.keys()) schema.type(path);
@@ -114,14 +114,14 @@ Bytes play(unsigned choice, std::optional<ByteReader> script) {
   world.transport = std::move(transport);
   world.settings.own_max_bytes = world.settings.shared.max_bytes = 1 << 16;
   world.settings.own_max_entries = world.settings.shared.max_entries = 1 << 10;
-  world.settings.shared.piece_bytes = 256;
-  if ((choice & kNothingRides) != 0) world.settings.shared.ride_bytes = 0;
+  world.settings.shared.chunk_bytes = 256;
+  if ((choice & kNothingRides) != 0) world.settings.shared.eager_bytes = 0;
   if ((choice & kAlongTheTree) != 0) world.settings.shared.direct_ranks = 1;
-  detail::Exchange exchange(std::move(world));
+  detail::Group group(std::move(world));
   peer.recording.clear();
   peer.script = script;
   try {
-    make_call(exchange, static_cast<CallKind>((choice & 15) % (static_cast<int>(CallKind::join) + 1)),
+    make_call(group, static_cast<CallKind>((choice & 15) % (static_cast<int>(CallKind::join) + 1)),
               (choice & kRefuses) != 0);
   } catch (const Error& error) {
     if (!error.recoverable()) throw;

@@ -5,8 +5,8 @@
 #include <cereal/types/memory.hpp>
 #include <cereal/types/optional.hpp>
 
+#include "base/hash.hpp"
 #include "serialization/frame.hpp"
-#include "serialization/hash.hpp"
 #include "serialization/tensor_access.hpp"
 #include "tests/fuzz/targets.hpp"
 #include "tests/support/user_types.hpp"

@@ -6,7 +6,7 @@
 #include "transports/bootstrap/address.hpp"
 #include "transports/bootstrap/messages.hpp"
 #include "transports/bootstrap/settings.hpp"
-#include "transports/control/messages.hpp"
+#include "transports/membership/messages.hpp"
 
 namespace dictcomm::fuzz {
 namespace {
@@ -60,7 +60,7 @@ void read_setting(ByteReader reader) {
   if (name != std::string_view("DICTCOMM_MAX_BYTES")) config.max_bytes = 1;  // the default takes files to find
   const detail::Settings settings = detail::read_settings(config);
   require(settings.timeout.count() > 0 && settings.device.value_or(0) >= 0 && settings.shared.max_bytes > 0 &&
-              settings.shared.max_depth > 0 && settings.shared.piece_bytes >= 64,
+              settings.shared.max_depth > 0 && settings.shared.chunk_bytes >= 64,
           "a setting is out of its range");
 }
 

@@ -1,5 +1,5 @@
 // The control messages that follow a death, as one rank hears them from its neighbours.
-#include "transports/control/roll_call.hpp"
+#include "transports/membership/roll_call.hpp"
 
 #include <algorithm>
 #include <string>

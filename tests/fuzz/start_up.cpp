@@ -7,7 +7,7 @@
 #include "transports/bootstrap/invitation.hpp"
 #include "transports/bootstrap/messages.hpp"
 #include "transports/bootstrap/pmi.hpp"
-#include "transports/control/link.hpp"
+#include "transports/membership/link.hpp"
 
 namespace dictcomm::fuzz {
 namespace {
@@ -24,7 +24,7 @@ void read_cards(ByteReader reader) {
     require(write_card(detail::read_card(written)) == written, "a round trip changed a card");
     // All ranks take the smallest of each setting, so one card decides for the job.
     const detail::SharedSettings& settings = card.settings;
-    require(settings.piece_bytes >= 64 && settings.direct_ranks >= 1 && settings.key_table_slots >= 1 &&
+    require(settings.chunk_bytes >= 64 && settings.direct_ranks >= 1 && settings.key_table_slots >= 1 &&
                 settings.max_depth >= 1 && settings.max_entries >= 1 && settings.max_bytes >= 1,
             "a setting is below its range");
     const bool was_crowded = is_crowded(ranks);

@@ -34,6 +34,6 @@ publish_working_tree() {
   local top=${BASH_SOURCE[0]%/*}/../..
   local git=(git --git-dir "$1" --work-tree "$top" -C "$top")
   git -c init.defaultBranch=main init --quiet --bare "$1"
-  "${git[@]}" add CMakeLists.txt cmake include serialization transports runtime "${@:2}"
+  "${git[@]}" add CMakeLists.txt cmake include base serialization transports runtime tools "${@:2}"
   "${git[@]}" -c user.name=test -c user.email=test@localhost -c commit.gpgSign=false commit --quiet --message snapshot
 }

@@ -4,9 +4,9 @@
 #include <dictcomm/error.hpp>
 
 #include "tests/bootstrap/child.hpp"
+#include "transports/bootstrap/host.hpp"
 #include "transports/bootstrap/launchers.hpp"
 #include "transports/bootstrap/pmix.hpp"
-#include "transports/host.hpp"
 
 namespace dictcomm::detail {
 namespace {

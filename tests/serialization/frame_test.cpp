@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "serialization/hash.hpp"
+#include "base/hash.hpp"
 #include "tests/serialization/samples.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/elements.hpp"

@@ -45,7 +45,7 @@ using dictcomm::stand_in::blockIdx, dictcomm::stand_in::gridDim, dictcomm::stand
 #define __global__
 #define __shared__ static
 #define __syncthreads dictcomm::stand_in::barrier
-#include "transports/device/cuda_kernels.cu"
+#include "transports/cuda/cuda_kernels.cu"
 // NOLINTEND(readability-identifier-naming, bugprone-suspicious-include)
 
 namespace dictcomm::stand_in {

@@ -6,6 +6,7 @@ target_sources(dictcomm_transports PRIVATE
   cgroup.cpp
   connect_wait.cpp
   cores.cpp
+  host.cpp
   interruption.cpp
   invitation.cpp
   launchers.cpp

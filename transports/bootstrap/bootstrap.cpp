@@ -8,10 +8,10 @@
 
 #include <dictcomm/error.hpp>
 
+#include "base/rank_list.hpp"
 #include "transports/bootstrap/invitation.hpp"
 #include "transports/bootstrap/launchers.hpp"
 #include "transports/bootstrap/rendezvous.hpp"
-#include "transports/rank_list.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -24,7 +24,7 @@ Card read_card(ByteView bytes) {
             std::string(in.get_text())};
   // All ranks take the smallest of each, so one that read_settings() could not have given would spoil the whole job.
   const SharedSettings& settings = card.settings;
-  if (settings.piece_bytes < 64 || std::min({settings.max_depth, settings.max_entries, settings.max_bytes,
+  if (settings.chunk_bytes < 64 || std::min({settings.max_depth, settings.max_entries, settings.max_bytes,
                                              settings.direct_ranks, settings.key_table_slots}) == 0) {
     throw_corrupt("a rank has a setting below its range");
   }

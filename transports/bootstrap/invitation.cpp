@@ -12,14 +12,14 @@
 
 #include <dictcomm/error.hpp>
 
+#include "base/process.hpp"
+#include "transports/bootstrap/host.hpp"
 #include "transports/bootstrap/interruption.hpp"
 #include "transports/bootstrap/pmi.hpp"
 #include "transports/bootstrap/pmix.hpp"
 #include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/socket.hpp"
 #include "transports/bootstrap/token.hpp"
-#include "transports/control/process.hpp"
-#include "transports/host.hpp"
 
 namespace dictcomm::detail {
 namespace {

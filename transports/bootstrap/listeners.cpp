@@ -10,8 +10,8 @@
 
 #include <dictcomm/error.hpp>
 
+#include "transports/bootstrap/host.hpp"
 #include "transports/bootstrap/redial.hpp"
-#include "transports/host.hpp"
 
 namespace dictcomm::detail::rendezvous {
 namespace {

@@ -8,9 +8,9 @@
 
 #include <dictcomm/error.hpp>
 
+#include "base/rank_list.hpp"
 #include "transports/bootstrap/listeners.hpp"
 #include "transports/bootstrap/rendezvous.hpp"
-#include "transports/rank_list.hpp"
 
 namespace dictcomm::detail::rendezvous {
 namespace {

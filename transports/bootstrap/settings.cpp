@@ -113,8 +113,8 @@ Settings read_settings(const Config& config) {
 
   shared.direct_ranks = read_number("DICTCOMM_DIRECT_RANKS", kCount, 1, 8).value_or(shared.direct_ranks);
   shared.mapped_ranks = read_number("DICTCOMM_MAPPED_RANKS", kCount, 0, 64).value_or(shared.mapped_ranks);
-  shared.ride_bytes = read_number("DICTCOMM_RIDE_BYTES", kBytes, 0).value_or(shared.ride_bytes);
-  shared.piece_bytes = read_number("DICTCOMM_PIECE_BYTES", kBytes, 64, 512 << 20).value_or(shared.piece_bytes);
+  shared.eager_bytes = read_number("DICTCOMM_RIDE_BYTES", kBytes, 0).value_or(shared.eager_bytes);
+  shared.chunk_bytes = read_number("DICTCOMM_PIECE_BYTES", kBytes, 64, 512 << 20).value_or(shared.chunk_bytes);
   shared.key_table_slots = read_number("DICTCOMM_KEY_TABLE_SLOTS", kCount, 1).value_or(shared.key_table_slots);
   shared.direct_speed = read_number("DICTCOMM_DIRECT_SPEED", kCount, 0).value_or(shared.direct_speed);
   return settings;

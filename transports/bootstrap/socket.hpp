@@ -7,8 +7,8 @@
 
 #include <dictcomm/bytes.hpp>
 
+#include "base/file_descriptor.hpp"
 #include "transports/bootstrap/address.hpp"
-#include "transports/bootstrap/file_descriptor.hpp"
 
 namespace dictcomm::detail {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "transports/host.hpp"
+#include "transports/bootstrap/host.hpp"
 
 namespace dictcomm::detail {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <deque>
 
-#include "transports/quarantine.hpp"
-#include "transports/scratch.hpp"
+#include "base/quarantine.hpp"
+#include "base/scratch.hpp"
 #include "transports/ucx/exit_gate.hpp"
 #include "transports/ucx/worker.hpp"
 
@@ -14,8 +14,8 @@ namespace {
 constexpr std::size_t kLargestMessage = std::size_t{256} << 20;  // UCX's protocols are not all safe above 1 GiB
 constexpr std::size_t kShortNote = std::size_t{16} << 10;
 
-// A tag is the sender's rank and these bits. A note too long for the receive that awaits it goes as its length,
-// marked kLengthBit, and then as a body.
+// A tag is the sender's rank and these bits. An eager message too long for the receive that awaits it goes as its
+// length, marked kLengthBit, and then as a body.
 constexpr ucp_tag_t kNoteBit = ucp_tag_t{1} << 32;
 constexpr ucp_tag_t kLengthBit = ucp_tag_t{1} << 33;
 constexpr ucp_tag_t kBodyBit = ucp_tag_t{1} << 34;
@@ -56,16 +56,16 @@ class UcxTransport final : public Transport {
 
   void fetch(int peer, std::size_t size, ByteView& view) override { fetch(peer, 0, size, view); }
 
-  void send_note(int peer, ByteView note) override {
+  void send_eager(int peer, ByteView message) override {
     // From a copy, since a late peer may still read it after this rank has given up.
-    if (note.size() <= kShortNote) return post_sends(peer, kNoteBit, packed({&note, 1}));
-    const std::uint64_t length = note.size();
+    if (message.size() <= kShortNote) return post_sends(peer, kNoteBit, packed({&message, 1}));
+    const std::uint64_t length = message.size();
     const ByteView length_bytes = std::as_bytes(std::span(&length, 1));
     post_sends(peer, kNoteBit | kLengthBit, packed({&length_bytes, 1}));
-    post_sends(peer, kBodyBit, packed({&note, 1}));
+    post_sends(peer, kBodyBit, packed({&message, 1}));
   }
 
-  void fetch_note(int peer, ByteView& view) override {
+  void fetch_eager(int peer, ByteView& view) override {
     std::byte* into = scratch_.take(kShortNote);
     view = {into, kShortNote};
     post_receive(peer, kNoteBit, {into, kShortNote}, &view);
@@ -76,9 +76,9 @@ class UcxTransport final : public Transport {
   Progress progress() override {
     const bool moved = (pending_ != 0 || is_flushing_) && serve();
     while (!long_notes_.empty()) {
-      const Operation* note = long_notes_.back();
+      const Operation* message = long_notes_.back();
       long_notes_.pop_back();
-      fetch(note->peer, kBodyBit, ByteReader(*note->note).get<std::uint64_t>(), *note->note);
+      fetch(message->peer, kBodyBit, ByteReader(*message->message).get<std::uint64_t>(), *message->message);
     }
     is_flushing_ = pending_ == 0 && !flush();
     if (pending_ != 0 || is_flushing_) return moved ? Progress::moving : Progress::idle;
@@ -142,7 +142,7 @@ class UcxTransport final : public Transport {
   struct Operation {
     UcxTransport* transport;
     int peer;
-    ByteView* note = nullptr;
+    ByteView* message = nullptr;
     void* receive = nullptr;  // while it can be cancelled
     bool done = false;
     bool failed = false;
@@ -162,8 +162,8 @@ class UcxTransport final : public Transport {
 
   static void on_received(void* request, ucs_status_t status, const ucp_tag_recv_info_t* info, void* context) {
     auto& operation = *static_cast<Operation*>(context);
-    if (status == UCS_OK && operation.note != nullptr) {
-      *operation.note = operation.note->first(info->length);
+    if (status == UCS_OK && operation.message != nullptr) {
+      *operation.message = operation.message->first(info->length);
       if ((info->sender_tag & kLengthBit) != 0) operation.transport->long_notes_.push_back(&operation);
     }
     operation.finish(status);
@@ -196,18 +196,18 @@ class UcxTransport final : public Transport {
     }
   }
 
-  void post_receive(int peer, ucp_tag_t bits, std::span<std::byte> into, ByteView* note) {
+  void post_receive(int peer, ucp_tag_t bits, std::span<std::byte> into, ByteView* message) {
     Operation& operation = start(peer);
     const UcxPass pass;
     if (!pass) return;
-    operation.note = note;
+    operation.message = message;
     worker_->expect(peer);
     ucp_request_param_t params = request_for(operation);
     params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     params.cb.recv = on_received;
     const ucp_tag_t tag = static_cast<ucp_tag_t>(peer) | bits;
     // UCX finds a receive by its tag's hash only if the mask is full, and searches through all the others.
-    const ucp_tag_t mask = note != nullptr ? ~kLengthBit : ~ucp_tag_t{0};
+    const ucp_tag_t mask = message != nullptr ? ~kLengthBit : ~ucp_tag_t{0};
     void* request = ucp_tag_recv_nbx(worker_->handle(), into.data(), into.size(), tag, mask, &params);
     if (UCS_PTR_IS_ERR(request)) {
       operation.finish(UCS_PTR_STATUS(request));

@@ -14,7 +14,7 @@
 
 #include <dictcomm/error.hpp>
 
-#include "transports/control/process.hpp"
+#include "base/process.hpp"
 #include "transports/ucx/choices.hpp"
 #include "transports/ucx/cuda_module.hpp"
 #include "transports/ucx/defaults.hpp"

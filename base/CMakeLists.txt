@@ -1,0 +1,6 @@
+add_library(dictcomm_base STATIC buffer_pool.cpp hash.cpp process.cpp)
+target_link_libraries(dictcomm_base PUBLIC dictcomm_options PRIVATE dictcomm_xxhash)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_sources(dictcomm_base PRIVATE hash_avx2.cpp)
+  set_source_files_properties(hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2 SKIP_PRECOMPILE_HEADERS ON)
+endif()

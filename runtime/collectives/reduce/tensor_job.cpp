@@ -1,0 +1,134 @@
+#include "runtime/collectives/reduce/tensor_job.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace dictcomm::detail {
+namespace {
+
+constexpr std::size_t kTileBytes = 4096;  // a few tiles stay in the first-level cache between passes
+constexpr std::size_t kTreeDepth = 32;    // one tile for each level of the tree
+
+struct alignas(64) Tile {
+  std::byte bytes[kTileBytes];
+};
+constexpr Tile kZeros{};
+
+/// Reduces one tile of elements at a time, so that each input is read from memory once.
+class TileReducer {
+ public:
+  TileReducer(const TensorJob& job, Findings& findings) : job_(job), kernels_(*job.kernels), findings_(findings) {}
+
+  /// Calls `visit()` with each tile of the elements from `first` up to `count` selected.
+  template <class Visit>
+  void for_each_tile(std::size_t first, std::size_t count, Visit visit) {
+    const std::size_t step = kTileBytes / kernels_.wide_size;
+    for (first_ = first; first_ < count; first_ += step) {
+      count_ = std::min(step, count - first_);
+      visit();
+    }
+  }
+
+  /// The combined elements of the ranks from `low` up to `high`; null if none contributes. Uses tiles from `tile` on.
+  const std::byte* fold(std::span<const std::byte* const> inputs, unsigned low, unsigned high, Tile* tile) const {
+    if (high - low == 1) {
+      if (job_.weights[low] == 0) return nullptr;
+      if (kernels_.input_is_wide && job_.weights[low] == 1) return input_at(inputs[low]);
+      kernels_.widen(input_at(inputs[low]), tile->bytes, count_, job_.weights[low]);
+      return tile->bytes;
+    }
+    const unsigned middle = tree_split(low, high);
+    const std::byte* left = fold(inputs, low, middle, tile);
+    const std::byte* right = fold(inputs, middle, high, left != nullptr ? tile + 1 : tile);
+    if (left == nullptr || right == nullptr) return left != nullptr ? left : right;
+    kernels_.combine(left, right, tile->bytes, count_);
+    return tile->bytes;
+  }
+
+  const std::byte* with_zero(const std::byte* wide, Tile& tile) const {
+    if (!job_.add_zero) return wide;
+    kernels_.combine(wide, kZeros.bytes, tile.bytes, count_);
+    return tile.bytes;
+  }
+
+  bool is_finite(const std::byte* wide) const { return kernels_.all_finite(wide, count_); }
+
+  /// Notes `rank` if its input is not finite at some place where the result is not.
+  void suspect(int rank, const std::byte* input, const std::byte* wide) const {
+    const DType dtype = job_.recipe.input;
+    if (findings_.non_finite_sources.contains({job_.cell, rank}) || all_finite(dtype, input_at(input), count_)) {
+      return;
+    }
+    for (std::size_t i = 0; i < count_; ++i) {
+      if (!all_finite(dtype, input_at(input) + i * item_size(dtype), 1) &&
+          !kernels_.all_finite(wide + i * kernels_.wide_size, 1)) {
+        findings_.non_finite_sources.emplace(job_.cell, rank);
+        return;
+      }
+    }
+  }
+
+  void finish(const std::byte* wide, std::byte* output) const {
+    if (!kernels_.finish(wide, output + first_ * item_size(job_.recipe.output), count_, job_.denominator)) {
+      findings_.overflows.insert(job_.cell);
+    }
+  }
+
+  const std::byte* wide_at(const std::byte* wide) const { return wide + first_ * kernels_.wide_size; }
+
+ private:
+  const std::byte* input_at(const std::byte* input) const { return input + first_ * item_size(job_.recipe.input); }
+
+  const TensorJob& job_;
+  const Kernels& kernels_;
+  Findings& findings_;
+  std::size_t first_ = 0;
+  std::size_t count_ = 0;
+};
+
+// Not inlined, as its tiles make a large frame.
+__attribute__((noinline)) void reduce_tiles(const TensorJob& job, std::span<const std::byte* const> inputs,
+                                            std::size_t first, std::size_t count, std::byte* output,
+                                            Findings& findings) {
+  Tile tiles[kTreeDepth];
+  TileReducer reducer(job, findings);
+  reducer.for_each_tile(first, count, [&] {
+    const std::byte* wide =
+        reducer.with_zero(reducer.fold(inputs, 0, static_cast<unsigned>(inputs.size()), tiles), tiles[0]);
+    // Before the output is written, since in place that is one of the inputs.
+    if (!reducer.is_finite(wide)) {
+      for (int rank = 0; rank < std::ssize(inputs); ++rank) {
+        if (job.weights[rank] != 0) reducer.suspect(rank, inputs[rank], wide);
+      }
+    }
+    reducer.finish(wide, output);
+  });
+}
+
+}  // namespace
+
+void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t count,
+                     std::byte* output, Findings& findings) {
+  bool is_plain_sum =
+      job.kernels->fused_sum != nullptr && !job.add_zero && inputs.size() >= 2 && inputs.size() <= kMaxFusedInputs;
+  for (std::size_t rank = 0; is_plain_sum && rank < inputs.size(); ++rank) is_plain_sum = job.weights[rank] == 1;
+  const std::size_t done = is_plain_sum ? job.kernels->fused_sum(inputs, output, count, job.denominator) : 0;
+  if (done != count) reduce_tiles(job, inputs, done, count, output, findings);
+}
+
+bool finish_elements(const TensorJob& job, const std::byte* wide, int rank, Findings& findings) {
+  Tile tile;
+  TileReducer reducer(job, findings);
+  bool finite = true;
+  reducer.for_each_tile(0, job.count, [&] {
+    const std::byte* result = reducer.with_zero(reducer.wide_at(wide), tile);
+    if (!reducer.is_finite(result)) {
+      finite = false;
+      if (job.input != nullptr) reducer.suspect(rank, job.input, result);
+    }
+    reducer.finish(result, job.output);
+  });
+  return finite;
+}
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,283 @@
+#include "runtime/core/call.hpp"
+
+#include <cxxabi.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/hash.hpp"
+#include "base/rank_list.hpp"
+#include "serialization/describe.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+constexpr std::size_t kNamedAnswers = 8;
+
+struct CallHeader {
+  static constexpr std::uint64_t kFault = 1;
+  static constexpr std::uint64_t kMismatch = 2;
+  static constexpr std::uint64_t kJoined = 4;  // from a rank that does not know the call yet
+
+  std::uint64_t signature;  // of the call's number and identity
+  std::uint64_t trouble;
+
+  void meet(const CallHeader& other) { trouble |= other.trouble | (signature != other.signature ? kMismatch : 0); }
+};
+
+CallHeader header_of(ByteView message) { return ByteReader(message).get<CallHeader>(); }
+
+std::string_view name(CallKind kind) {
+  constexpr std::string_view kNames[] = {"all_reduce",
+                                         "all_reduce_in_place",
+                                         "all_gather",
+                                         "all_gather_object",
+                                         "gather",
+                                         "broadcast",
+                                         "agree",
+                                         "barrier",
+                                         "broadcast_in_place",
+                                         "split",
+                                         "join"};
+  return kNames[static_cast<int>(kind)];
+}
+
+bool has_root(CallKind kind) { return kind == CallKind::gather || is_broadcast(kind); }
+
+std::string identity_text(const CallIdentity& identity) {
+  std::string text(name(identity.kind));
+  if (!identity.label.empty()) text += ' ' + quote(identity.label);
+  if (has_root(identity.kind)) {
+    text += fmt::format(" with root {}", identity.root);
+  }
+  const bool is_usual = identity.kind == CallKind::all_reduce
+                            ? identity.missing == Missing::skip
+                            : identity.missing == Missing::error && identity.non_finite != NonFinite::skip;
+  if (identity.missing && !is_usual) {
+    text += *identity.missing == Missing::skip   ? " with Missing::skip"
+            : *identity.missing == Missing::zero ? " with Missing::zero"
+                                                 : " with Missing::error";
+  }
+  if (identity.non_finite != NonFinite::propagate) {
+    text += identity.non_finite == NonFinite::skip ? " with NonFinite::skip" : " with NonFinite::error";
+  }
+  return text;
+}
+
+std::string faults_text(std::span<const Answer> answers) {
+  std::string text;
+  for (const Answer& answer : answers.first(std::min(answers.size(), kNamedAnswers)))
+    text += fmt::format("{}on {}, {}", text.empty() ? "" : "; ", rank_list(answer.ranks), answer.text.substr(1));
+  return text;
+}
+
+}  // namespace
+
+std::vector<int> members(const std::vector<Answer>& answers, const Answer* except) {
+  std::vector<int> ranks;
+  for (const Answer& answer : answers) {
+    if (&answer != except) ranks.insert(ranks.end(), answer.ranks.begin(), answer.ranks.end());
+  }
+  std::sort(ranks.begin(), ranks.end());
+  return ranks;
+}
+
+std::string contrast(const std::vector<Answer>& answers) {
+  std::string text;
+  for (std::size_t i = 0; i < std::min(answers.size(), kNamedAnswers); ++i) {
+    text += fmt::format("{}{} on {}",
+                        i == 0   ? ""
+                        : i == 1 ? " but "
+                                 : " and ",
+                        answers[i].text, rank_list(answers[i].ranks));
+  }
+  return text + (answers.size() > kNamedAnswers ? ", among others" : "");
+}
+
+std::vector<int> dissenters(const std::vector<Answer>& answers) {
+  const auto smaller = [](const Answer& a, const Answer& b) { return a.ranks.size() < b.ranks.size(); };
+  return answers.empty() ? std::vector<int>()
+                         : members(answers, &*std::max_element(answers.begin(), answers.end(), smaller));
+}
+
+Call::Call(Group& group, ByteWriter& message, const CallIdentity& identity, const Timeout& timeout,
+           std::string_view refusal, CallSite site)
+    : group_(group),
+      message_(message),
+      identity_(identity),
+      timeout_(timeout),
+      refusal_(refusal),
+      site_(site),
+      number_(++group.totals().calls) {
+  group.deadline().start(number_, name(identity.kind), identity.label,
+                         timeout && timeout->count() > 0 ? *timeout : group.world().settings.timeout);
+  if (const auto& journal = group.world().journal) journal->begin(group.totals());
+}
+
+void Call::record(std::string_view error) const {
+  const World& world = group_.world();
+  if (!world.journal) return;
+  world.journal->end(
+      world, {has_joined_ ? "join" : name(identity_.kind), identity_.label, number_, site_text(), title(), error},
+      group_.totals());
+}
+
+void Call::begin_message() {
+  const std::uint64_t policies = static_cast<std::uint64_t>(static_cast<std::uint32_t>(identity_.root)) << 32 |
+                                 static_cast<std::uint64_t>(identity_.kind) << 16 |
+                                 (identity_.missing ? static_cast<std::uint64_t>(*identity_.missing) + 1 : 0) << 8 |
+                                 static_cast<std::uint64_t>(identity_.non_finite);
+  const std::uint64_t label = identity_.label.empty() ? 0 : hash_bytes(bytes_of(identity_.label));
+  message_.clear();
+  message_.put(CallHeader{mix_hash(mix_hash(mix_hash(0, number_), policies), label), 0});
+  if (timeout_ && timeout_->count() <= 0) throw Error(Errc::invalid_argument, "the timeout must be positive");
+  if (!refusal_.empty()) throw Error(Errc::invalid_argument, std::string(refusal_));
+}
+
+void Call::record_fault() {
+  const auto record = [this](Errc code, std::string_view why) { (fault_ = static_cast<char>(code)) += why; };
+  try {
+    throw;
+  } catch (const Error& error) {
+    if (error.code() > Errc::corrupt_data) throw;  // from a wait for the device
+    record(error.recoverable() ? error.code() : Errc::invalid_argument, error.what());
+  } catch (const std::bad_alloc&) {
+    record(Errc::limit_exceeded, "out of memory");
+  } catch (const std::exception& error) {
+    record(Errc::invalid_argument, fmt::format("serializing threw: {}", error.what()));
+  } catch (const abi::__forced_unwind&) {
+    throw;
+  } catch (...) {
+    record(Errc::invalid_argument, "serializing threw something that is no std::exception");
+  }
+  const CallHeader header{header_of(message_.view()).signature, CallHeader::kFault};
+  message_.clear();
+  message_.put(header);
+}
+
+std::span<const ByteView> Call::merge_eager(const Merge& merge) {
+  return group_.combine(message_.view(), [&merge](ByteView left, ByteView right, ByteWriter& out) {
+    CallHeader header = header_of(left);
+    header.meet(header_of(right));
+    out.put(header);
+    if (header.trouble == 0) merge(left.subspan(sizeof header), right.subspan(sizeof header), out);
+  });
+}
+
+std::uint64_t Call::read_headers(std::span<const ByteView> messages) {
+  CallHeader header = header_of(messages[0]);
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    header.meet(header_of(messages[i]));
+    payloads_[i] = messages[i].subspan(sizeof header);
+  }
+  return header.trouble;
+}
+
+std::span<const ByteView> Call::resolve_trouble(std::span<const ByteView> messages, const Merge& merge) {
+  if ((read_headers(messages) & CallHeader::kJoined) != 0) {
+    meet_joined_ranks();
+    messages = merge_eager(merge);
+  }
+  const std::uint64_t trouble = read_headers(messages);
+  if ((trouble & CallHeader::kMismatch) != 0) {
+    // A fault may be the very cause, as when a binding could not read a policy.
+    const std::string faults = (trouble & CallHeader::kFault) != 0 ? "; also, " + faults_text(poll(fault_)) : "";
+    reject_mismatch("all ranks must make the same calls in the same order, with equal labels, roots and policies" +
+                    faults);
+  }
+  if (trouble != 0) reject_fault();
+  return messages;
+}
+
+const CallIdentity& Call::follow() {
+  message_.clear();
+  message_.put(CallHeader{0, CallHeader::kJoined});
+  merge_eager(concatenate);
+  meet_joined_ranks();
+  return identity_;
+}
+
+/// Tells the ranks that have joined what the lowest of the others is calling.
+void Call::meet_joined_ranks() {
+  ByteWriter mine;
+  if (identity_.kind != CallKind::join) {
+    mine.put(identity_.kind);
+    mine.put(identity_.root);
+    mine.put(static_cast<std::uint8_t>(identity_.missing ? static_cast<int>(*identity_.missing) + 1 : 0));
+    mine.put(static_cast<std::uint8_t>(identity_.non_finite));
+    mine.put_text(identity_.label);
+  }
+  const std::vector<ByteView> calls = group_.share(mine.view());
+  const auto leader = std::ranges::find_if_not(calls, &ByteView::empty);
+  if (leader == calls.end()) return;
+  joined_ranks_ = static_cast<int>(std::ranges::count_if(calls, &ByteView::empty));
+
+  ByteReader reader(*leader);
+  CallIdentity theirs{reader.get_enum(CallKind::split), {}, reader.get<int>()};
+  if (const auto missing = reader.get<std::uint8_t>(); missing != 0) theirs.missing = static_cast<Missing>(missing - 1);
+  theirs.non_finite = static_cast<NonFinite>(reader.get<std::uint8_t>());
+  theirs.label = followed_label_ = reader.get_text();
+  const bool root_has_joined =
+      has_root(theirs.kind) && theirs.root >= 0 && theirs.root < group_.size() && calls[theirs.root].empty();
+  if (root_has_joined || theirs.kind == CallKind::split || theirs.kind == CallKind::all_gather_object)
+    reject_mismatch(
+        "a rank that has joined cannot be the root, be split or give an object, so make this call after all have "
+        "joined");
+  if (identity_.kind != CallKind::join) return;
+  identity_ = theirs;
+  has_joined_ = true;
+  group_.deadline().rename(name(theirs.kind), theirs.label);
+}
+
+std::vector<Answer> Call::poll(std::string_view own) {
+  ByteWriter mine;
+  mine.put_text(site_text());
+  mine.put_text(own);
+  std::vector<Answer> answers;
+  std::map<std::string_view, std::size_t> position_of;
+  sites_.clear();
+  for (const ByteView bytes : group_.share(mine.view())) {
+    const auto rank = static_cast<int>(sites_.size());
+    ByteReader reader(bytes);
+    sites_.emplace_back(reader.get_text());
+    const std::string_view text = reader.get_text();
+    if (text.empty()) continue;
+    const auto [entry, is_new] = position_of.emplace(text, answers.size());
+    if (is_new) answers.push_back({std::string(text), {}});
+    answers[entry->second].ranks.push_back(rank);
+  }
+  return answers;
+}
+
+void Call::reject(Errc code, const std::string& why, std::vector<int> ranks) {
+  // Ranks may call from different lines. All quote that of the first rank at fault, so that their messages are equal.
+  if (sites_.empty()) poll("");
+  const std::string text = title(sites_.at(ranks.empty() ? 0 : ranks[0])) + ": " + why;
+  rejected_ = true;
+  throw Error(code, text, std::move(ranks));
+}
+
+void Call::reject_mismatch(std::string_view remedy) {
+  std::vector<Answer> answers = poll(has_joined_ ? "" : identity_text(identity_));
+  if (answers.size() < 2) throw_corrupt("the ranks' calls are out of step");
+  for (Answer& answer : answers) answer.text += " (" + sites_[answer.ranks[0]] + ")";
+  rejected_ = true;
+  throw Error(Errc::call_mismatch, fmt::format("call #{} is {}; {}", number_, contrast(answers), remedy),
+              dissenters(answers));
+}
+
+void Call::reject_fault() {
+  const std::vector<Answer> answers = poll(fault_);
+  if (answers.empty()) throw_corrupt("a rank reported a fault that none has");
+  reject(ByteReader(bytes_of(answers[0].text)).get_enum(Errc::overflow), faults_text(answers), members(answers));
+}
+
+std::string Call::site_text() const {
+  const std::string_view file = site_.file != nullptr ? site_.file : "";
+  return fmt::format("{}:{}", file.substr(file.rfind('/') + 1), site_.line);
+}
+
+std::string Call::title(const std::string& site) const { return group_.deadline().title() + " (" + site + ")"; }
+
+}  // namespace dictcomm::detail

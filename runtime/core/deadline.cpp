@@ -1,0 +1,169 @@
+#include "runtime/core/deadline.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "serialization/describe.hpp"
+#include "transports/bootstrap/interruption.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using std::chrono::milliseconds;
+
+constexpr auto kLongestSleep = 50ms;
+// A rank that died right after this call has sent all its messages, and they may yet finish the call here.
+constexpr auto kLastWords = 50ms;
+// UCX may notice a broken link before the failure detector has heard why it broke.
+constexpr auto kUnexplained = 750ms;
+// A wait looks at the clock far more often than this, unless its process is stopped.
+constexpr auto kAbsence = 500ms;
+// The failure detector drops a question that follows another within 200 ms.
+constexpr auto kSecondQuestion = 300ms;
+
+milliseconds time_to_answer(int ranks) { return 1s + ranks * 10ms; }
+
+std::string seconds(milliseconds time) { return fmt::format("{:g} s", static_cast<double>(time.count()) / 1e3); }
+
+}  // namespace
+
+std::string Deadline::Entry::title() const {
+  if (number == 0) return "connect";
+  return fmt::format("{} #{}{}", kind, number, label.empty() ? "" : ' ' + quote(label));
+}
+
+void Deadline::start(std::uint64_t number, std::string_view kind, std::string_view label, milliseconds timeout) {
+  Entry& entry = calls_[current_ ^= 1];
+  entry.number = number;
+  entry.kind = kind;
+  if (!label.empty() || !entry.label.empty()) entry.label = label;
+  restart(timeout);
+  if (world_.detector) world_.detector->enter(number + 1);
+}
+
+void Deadline::restart(milliseconds timeout) {
+  timeout_ = timeout;
+  waiting_since_.reset();
+  lost_since_.reset();
+  asked_.reset();
+  has_warned_ = false;
+}
+
+milliseconds Deadline::waited(Clock::time_point now) {
+  if (!waiting_since_) {
+    waiting_since_ = now;
+  } else if (now - checked_ > kAbsence) {
+    // A job that was suspended as a whole must not wake up to a timeout.
+    *waiting_since_ += now - checked_ - kAbsence;
+    lost_since_.reset();
+    asked_.reset();
+  }
+  checked_ = now;
+  return std::chrono::duration_cast<milliseconds>(now - *waiting_since_);
+}
+
+void Deadline::check_interruption(Clock::time_point now) {
+  if (!world_.interrupted || now < next_interruption_check_) return;
+  next_interruption_check_ = now + kInterruptionPeriod;
+  if (world_.interrupted()) throw world_.interruption();
+}
+
+milliseconds Deadline::check_peers(Clock::time_point now, Clock::duration idle) {
+  check_interruption(now);
+  if (idle >= kLastWords && world_.detector->has_failure()) throw world_.detector->failure();
+  const milliseconds so_far = waited(now);
+  if (const auto ranks = idle >= kLastWords ? world_.transport->lost() : std::vector<int>(); !ranks.empty()) {
+    if (!lost_since_) lost_since_ = now;
+    if (now - *lost_since_ >= kUnexplained) {
+      throw Error(Errc::peer_failed,
+                  fmt::format("rank {} has lost its connection to {}", world_.rank, world_.name(ranks)), ranks);
+    }
+  }
+  const milliseconds limit = has_warned_ ? timeout_ : std::min(world_.settings.warn_after, timeout_ / 2);
+  if (so_far < limit) return std::min(kLongestSleep, limit - so_far);
+
+  const std::optional<Error> missing = find_missing(now, so_far < timeout_ ? limit : timeout_);
+  if (!missing) return 5ms;
+  if (so_far >= timeout_) throw world_.detector->has_failure() ? world_.detector->failure() : *missing;
+  has_warned_ = true;
+  if (is_first_waiting_)
+    world_.warn(fmt::format("{}: {}. It times out after {}", title(), missing->what(), seconds(timeout_)));
+  return 5ms;
+}
+
+void Deadline::check_device(Clock::time_point now) {
+  check_interruption(now);
+  if (world_.detector && world_.detector->has_failure() && waited(now) > kUnexplained) throw world_.detector->failure();
+  if (waited(now) < timeout_) return;
+  throw Error(Errc::timeout,
+              fmt::format("the stream of {} is still busy after {}", world_.name({world_.rank}), seconds(timeout_)),
+              {world_.rank});
+}
+
+std::optional<Error> Deadline::find_missing(Clock::time_point now, milliseconds after) {
+  const milliseconds patience = time_to_answer(world_.size);
+  if (!asked_) {
+    asked_ = now;
+    has_asked_twice_ = false;
+    world_.detector->ask();
+  } else if (now - *asked_ > kSecondQuestion && !std::exchange(has_asked_twice_, true)) {
+    world_.detector->ask();
+  }
+  std::vector<int> silent;
+  std::vector<int> late;
+  std::vector<int> busy;
+  is_first_waiting_ = true;
+  const std::uint64_t mine = calls_[current_].number + 1;
+  const auto statuses = world_.detector->statuses(*asked_);
+  for (int rank = 0; rank < world_.size; ++rank) {
+    const auto& status = statuses[rank];
+    if (rank == world_.rank || (status && status->entered > mine)) continue;
+    if (!status) {
+      silent.push_back(rank);
+    } else if (!status->is_waiting) {  // one that waits, even in the previous call, is held up by another
+      (status->entered < mine ? late : busy).push_back(rank);
+    } else if (rank < world_.rank) {
+      is_first_waiting_ = false;
+    }
+  }
+  if (!silent.empty() && now - *asked_ < patience) return std::nullopt;
+  if (!silent.empty() && world_.detector->has_lost_a_rank()) {
+    // Ranks that have finished this call and left are silent too, but nobody awaits them. A rank that awaits none of
+    // the silent lets those that do speak first.
+    std::vector<int> awaited;
+    std::ranges::set_intersection(silent, world_.transport->awaited(), std::back_inserter(awaited));
+    if (awaited.empty() && now - *asked_ < 2 * patience) return std::nullopt;
+    if (!awaited.empty()) silent = awaited;
+  }
+  asked_.reset();
+
+  // No call ends anywhere before all ranks have entered it, so every rank has at least made this rank's previous one.
+  const std::string previous = calls_[current_ ^ 1].title();
+  std::string text;
+  std::vector<int> ranks;
+  const auto blame = [&](const std::vector<int>& group, const char* one, const char* many) {
+    if (group.empty()) return;
+    text += (text.empty() ? "" : "; ") +
+            fmt::format(fmt::runtime(group.size() == 1 ? one : many), world_.name(group), seconds(after), previous);
+    ranks.insert(ranks.end(), group.begin(), group.end());
+  };
+  blame(late, "{} has not arrived after {}; its last call was {}",
+        "{} have not arrived after {}; their last call was {}");
+  blame(silent, "{} does not answer after {}, so is stopped or cut off; its last known call was {}",
+        "{} do not answer after {}, so are stopped or cut off; their last known call was {}");
+  if (ranks.empty())
+    blame(busy, "{} has arrived, but is still busy after {}", "{} have arrived, but are still busy after {}");
+  if (ranks.empty()) {
+    blame(world_.transport->awaited(),
+          "all ranks have arrived, but the data of {} has not after {}; check the network and UCX_NET_DEVICES",
+          "all ranks have arrived, but the data of {} has not after {}; check the network and UCX_NET_DEVICES");
+  }
+  std::ranges::sort(ranks);
+  return Error(Errc::timeout, text, ranks);
+}
+
+}  // namespace dictcomm::detail

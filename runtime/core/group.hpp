@@ -1,0 +1,101 @@
+#pragma once
+#include <array>
+#include <chrono>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include <dictcomm/results.hpp>
+
+#include "runtime/core/deadline.hpp"
+#include "runtime/core/schedule.hpp"
+#include "runtime/core/world.hpp"
+#include "transports/cuda/waiting.hpp"
+
+namespace dictcomm::detail {
+
+inline constexpr int kMaxDirectRanks = 8;
+
+/// Appends to `out` one message that stands for two neighbouring blocks of ranks.
+using Merge = std::function<void(ByteView left, ByteView right, ByteWriter& out)>;
+
+/// The transport as collectives use it: in counted rounds that end by a deadline.
+class Group {
+ public:
+  /// Returns once this rank's links to its partners work.
+  explicit Group(World world);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+
+  const World& world() const { return world_; }
+  int rank() const { return world_.rank; }
+  int size() const { return world_.size; }
+  const SharedSettings& settings() const { return world_.settings.shared; }
+  /// Whether combine() takes one round, in which every rank hears from every other.
+  bool is_direct() const { return direct_; }
+  /// The most bytes of host data that are better sent to all with an eager message than in rounds of their own.
+  std::size_t eager_bytes() const { return eager_bytes_; }
+  bool is_mapped() const { return is_mapped_; }
+  Stats& totals() { return totals_; }
+  Stats stats() const;
+
+  Deadline& deadline() { return deadline_; }
+  /// Gives the waits from here on this much time, outside any call.
+  void start(std::chrono::milliseconds timeout) { deadline_.restart(timeout); }
+
+  /// The opening of every call. Gives each rank's message in rank order if is_direct(), and otherwise one message,
+  /// merged along the tree over ranks. They last until the next round is posted; `message` must not be one of them.
+  std::span<const ByteView> combine(ByteView message, const Merge& merge);
+  /// The two halves of a direct combine(), for a caller that has work to do between them.
+  void post_eager(ByteView message);
+  std::span<const ByteView> await_eager();
+  /// Every rank's bytes, which may be none, in rank order. They last as those of combine() do.
+  std::vector<ByteView> share(ByteView bytes);
+  void synchronise() { share({}); }
+
+  // One round is any number of these, then wait(). Transport has their meanings.
+  void send(int peer, std::span<const ByteView> parts);
+  void receive(int peer, std::span<std::byte> into, std::shared_ptr<const void> owner);
+  void fetch(int peer, std::size_t size, ByteView& view);
+  /// Spins briefly, then sleeps. Throws `timeout` or a peer's failure, after which only abandon() may be called.
+  void wait();
+  /// Waits for this rank's own device, within the same deadline.
+  void wait_until(const Condition& done);
+  Waiter waiter() {
+    return [this](const Condition& done) { wait_until(done); };
+  }
+  /// From here on, waits keep another transport going too, as a peer may still need it. Null for none.
+  void serve_too(Transport* other) { other_transport_ = other; }
+  /// Ends the life of the views of earlier rounds.
+  void release() {
+    if (world_.transport) world_.transport->release();
+  }
+  /// Tells the other ranks why this one makes no more calls, and drops all links.
+  void abandon(const Error& why) noexcept;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void map_memory();
+  void send_eager(int peer, ByteView message);
+  void wait_slowly();
+
+  World world_;
+  Deadline deadline_{world_};
+  bool direct_;
+  bool is_mapped_ = false;
+  std::size_t eager_bytes_;
+  int spins_;
+  bool reads_peer_memory_ = false;  // in this round, UCX may take data straight from where a peer's program keeps it
+  Transport* other_transport_ = nullptr;
+  std::vector<Level> levels_;
+  Stats totals_;
+  std::array<ByteView, kMaxDirectRanks> messages_;
+  std::array<ByteWriter, 2> merged_;
+  ByteWriter shared_;
+};
+
+/// A Merge that loses nothing.
+void concatenate(ByteView left, ByteView right, ByteWriter& out);
+
+}  // namespace dictcomm::detail

@@ -1,9 +1,0 @@
-#pragma once
-#include "runtime/doctor/report.hpp"
-
-namespace dictcomm::detail::doctor {
-
-/// The gravest first. It depends on the report alone.
-std::vector<Advice> advise(const Report& report);
-
-}  // namespace dictcomm::detail::doctor

@@ -1,0 +1,10 @@
+#pragma once
+#include "tools/doctor/report.hpp"
+
+namespace dictcomm::detail::doctor {
+
+std::string as_text(const Report& report, const std::vector<Advice>& advice);
+/// Valid UTF-8 whatever the report holds: a byte that is not becomes U+FFFD.
+std::string as_json(const Report& report, const std::vector<Advice>& advice);
+
+}  // namespace dictcomm::detail::doctor

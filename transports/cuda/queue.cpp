@@ -1,0 +1,264 @@
+#include "transports/cuda/queue.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "base/quarantine.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+constexpr std::uint64_t kUnitsPerMove = 4096;     // one block's work
+constexpr std::uint64_t kElementsPerTask = 8192;  // likewise
+constexpr std::uint64_t kWordsPerShare = 4096;    // likewise, up to kMostShares blocks
+constexpr std::uint64_t kMostShares = 1024;
+// Pageable memory goes through two pinned buffers of this size in turn, as the driver would block on it.
+constexpr std::size_t kBounceBytes = 4 << 20;
+
+/// The widest unit that divides all the addresses and lengths whose bits are given.
+std::uint32_t unit_for(std::uint64_t bits) { return 1U << std::countr_zero(bits | sizeof(Words)); }
+
+std::uint64_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+}  // namespace
+
+Memory Reservation::take(std::size_t size) {
+  if (!block_ || size > size_ - used_) return nullptr;
+  return {block_, block_.get() + std::exchange(used_, std::min(size_, round_up(used_ + size, kAlignment)))};
+}
+
+void refuse_capture(Gpu& gpu, Stream stream) {
+  if (!gpu.api().is_captured(stream)) return;
+  throw Error(Errc::invalid_argument,
+              "the stream is being captured into a CUDA graph, which cannot hold dictcomm's work; do this outside the "
+              "capture");
+}
+
+Queue::Queue(Gpu& gpu, Stream stream, Waiter waiter, DeviceAllocator allocator)
+    : gpu_(gpu), stream_(stream), waiter_(std::move(waiter)), allocator_(std::move(allocator)) {
+  refuse_capture(gpu, stream);
+  gpu.load_kernels(waiter_);
+  gpu.collect();
+}
+
+Queue::~Queue() {
+  if (!busy_) return;
+  keep_forever(scratch_.block());
+  for (Memory& memory : kept_) keep_forever(std::move(memory));
+}
+
+Memory Queue::scratch(std::size_t size) {
+  const Memory reserved = scratch_.take(size);
+  return reserved ? reserved : gpu_.scratch(size, waiter_);
+}
+
+Memory Queue::result(std::size_t size) {
+  const Memory reserved = results_.take(size);
+  return reserved ? reserved : gpu_.result(size, waiter_, allocator_, stream_);
+}
+
+void Queue::reserve(std::size_t results, std::size_t scratch) {
+  if (results != 0) results_ = {gpu_.result(results, waiter_, allocator_, stream_), results};
+  if (scratch != 0) scratch_ = {gpu_.scratch(scratch, waiter_), scratch};
+}
+
+std::byte* Queue::keep(Memory memory) { return kept_.emplace_back(std::move(memory)).get(); }
+
+void Queue::move(const std::byte* from, std::byte* to, std::size_t size) {
+  const std::uint32_t unit = unit_for(address(from) | address(to) | (size <= kUnitsPerMove ? size : 0));
+  add_moves({from, to, nullptr, 0, 0, unit}, size / unit, -1);
+  if (const std::size_t tail = size % unit; tail != 0) move(from + size - tail, to + size - tail, tail);
+}
+
+void Queue::move_strided(const Strided& strided, std::byte* packed, bool is_source) {
+  // As dimensions in bytes, innermost first, without those that only continue the one before.
+  std::vector<std::int64_t> shape{static_cast<std::int64_t>(strided.item_size)};
+  std::vector<std::int64_t> strides{1};
+  std::int64_t bytes = shape[0];
+  for (std::size_t d = strided.shape.size(); d-- > 0;) {
+    const std::int64_t stride =
+        strided.strides.empty() ? bytes : strided.strides[d] * static_cast<std::int64_t>(strided.item_size);
+    bytes *= strided.shape[d];
+    if (strided.shape[d] == 1) continue;
+    if (stride == shape.back() * strides.back()) {
+      shape.back() *= strided.shape[d];
+    } else {
+      shape.push_back(strided.shape[d]);
+      strides.push_back(stride);
+    }
+  }
+  if (bytes == 0) return;
+  if (shape.size() == 1) return is_source ? move(strided.data, packed, bytes) : move(packed, strided.data, bytes);
+
+  const std::uint32_t unit =
+      unit_for(std::accumulate(strides.begin() + 1, strides.end(), address(strided.data) | address(packed) | shape[0],
+                               std::bit_or<std::uint64_t>()));
+  shape[0] /= unit;
+  strides[0] = unit;
+  Layout layout{{}, {}, std::min<int>(static_cast<int>(shape.size()), Layout::kMaxDimensions), is_source ? 1 : 0};
+  std::int64_t units = 1;
+  for (int d = 0; d < layout.dimensions; ++d) {
+    layout.shape[layout.dimensions - 1 - d] = shape[d];
+    layout.strides[layout.dimensions - 1 - d] = strides[d];
+    units *= shape[d];
+  }
+  layouts_.push_back(layout);
+  // Dimensions beyond a Layout's are walked here.
+  for (std::int64_t block = 0; block < bytes / (units * unit); ++block) {
+    std::byte* corner = strided.data;
+    std::int64_t rest = block;
+    for (std::size_t d = layout.dimensions; d < shape.size(); rest /= shape[d++])
+      corner += rest % shape[d] * strides[d];
+    std::byte* flat = packed + block * units * unit;
+    add_moves({is_source ? corner : flat, is_source ? flat : corner, nullptr, 0, 0, unit}, units,
+              std::ssize(layouts_) - 1);
+  }
+}
+
+void Queue::add_moves(Move move, std::uint64_t units, std::ptrdiff_t layout) {
+  for (; move.first < units; move.first += kUnitsPerMove) {
+    move.count = static_cast<std::uint32_t>(std::min(kUnitsPerMove, units - move.first));
+    if (layout >= 0) layout_of_.emplace_back(moves_.size(), layout);
+    moves_.push_back(move);
+  }
+}
+
+/// Where a kernel is to read the tasks that will be in `pinned`. It is slower to leave them there, but a call must not
+/// fail halfway for want of so little.
+std::byte* Queue::place_tasks(std::byte* pinned, std::size_t size) {
+  Memory device = gpu_.try_scratch(size, waiter_);
+  return device ? keep(std::move(device)) : pinned;
+}
+
+void Queue::copy(std::byte* to, const std::byte* from, std::size_t size) {
+  busy_ = true;
+  if (to != from) gpu_.api().copy(to, from, size, stream_);
+}
+
+void Queue::flush() {
+  if (moves_.empty()) return;
+  const auto moves = std::as_bytes(std::span(moves_));
+  const auto layouts = std::as_bytes(std::span(layouts_));
+  std::byte* const host = keep(gpu_.pinned(moves.size() + layouts.size()));
+  std::byte* const device = place_tasks(host, moves.size() + layouts.size());
+  for (const auto& [move, layout] : layout_of_)
+    moves_[move].layout = reinterpret_cast<const Layout*>(device + moves.size()) + layout;
+  std::copy(layouts.begin(), layouts.end(), std::copy(moves.begin(), moves.end(), host));
+  copy(device, host, moves.size() + layouts.size());
+  gpu_.api().launch_moves(reinterpret_cast<const Move*>(device), moves_.size(), stream_);
+  moves_.clear();
+  layouts_.clear();
+  layout_of_.clear();
+}
+
+void Queue::upload(const std::byte* from, std::byte* to, std::size_t size) {
+  flush();
+  std::array<std::byte*, 2> bounces{};
+  std::array<Condition, 2> is_free;
+  for (std::size_t at = 0, turn = 0; at < size; at += kBounceBytes, turn ^= 1) {
+    const std::size_t length = std::min(kBounceBytes, size - at);
+    if (is_free[turn]) waiter_(is_free[turn]);
+    if (bounces[turn] == nullptr) bounces[turn] = keep(gpu_.pinned(length));
+    std::memcpy(bounces[turn], from + at, length);
+    copy(to + at, bounces[turn], length);
+    if (size - at > 2 * kBounceBytes) is_free[turn] = end_of(gpu_.api(), stream_);
+  }
+}
+
+void Queue::download(const std::byte* from, std::byte* to, std::size_t size) {
+  flush();
+  std::array<std::byte*, 2> bounces{};
+  const auto length = [size](std::size_t at) { return std::min(kBounceBytes, size - at); };
+  const auto bounce = [&](std::size_t at) -> std::byte*& { return bounces[at / kBounceBytes % 2]; };
+  const auto start = [&](std::size_t at) {
+    if (at >= size) return Condition();
+    if (bounce(at) == nullptr) bounce(at) = keep(gpu_.pinned(length(at)));
+    copy(bounce(at), from + at, length(at));
+    return end_of(gpu_.api(), stream_);
+  };
+  Condition next = start(0);
+  for (std::size_t at = 0; at < size; at += kBounceBytes) {
+    waiter_(std::exchange(next, start(at + kBounceBytes)));
+    busy_ = static_cast<bool>(next);
+    std::memcpy(to + at, bounce(at), length(at));
+  }
+  finish();
+}
+
+Memory Queue::reduce(std::span<Reduction> reductions) {
+  flush();
+  std::size_t operand_count = 0;
+  std::size_t task_count = 0;
+  for (const Reduction& reduction : reductions) {
+    operand_count += reduction.operands.size();
+    task_count += (reduction.count + kElementsPerTask - 1) / kElementsPerTask;
+  }
+  if (task_count == 0) return nullptr;
+  Memory flags = gpu_.pinned(operand_count + reductions.size());
+  auto* next_flag = reinterpret_cast<std::uint8_t*>(keep(flags));
+  std::fill_n(next_flag, operand_count + reductions.size(), 0);
+
+  const std::size_t size = task_count * sizeof(ReduceTask) + operand_count * sizeof(Operand);
+  std::byte* const host = keep(gpu_.pinned(size));
+  std::byte* const device = place_tasks(host, size);
+  auto* const tasks = reinterpret_cast<ReduceTask*>(host);
+  auto* const device_tasks = reinterpret_cast<ReduceTask*>(device);
+  auto* const operands = reinterpret_cast<Operand*>(tasks + task_count);
+  ReduceTask* next_task = tasks;
+  Operand* next_operand = operands;
+  for (Reduction& reduction : reductions) {
+    ReduceTask task = reduction.task;
+    task.operands = reinterpret_cast<const Operand*>(device_tasks + task_count) + (next_operand - operands);
+    task.operand_count = static_cast<std::uint32_t>(reduction.operands.size());
+    reduction.found = task.found = std::exchange(next_flag, next_flag + task.operand_count + 1);
+    next_operand = std::copy(reduction.operands.begin(), reduction.operands.end(), next_operand);
+    for (task.first = 0; task.first < reduction.count; task.first += kElementsPerTask) {
+      task.count = static_cast<std::uint32_t>(std::min(kElementsPerTask, reduction.count - task.first));
+      *next_task++ = task;
+    }
+  }
+  const auto by_wide = [](const ReduceTask& a, const ReduceTask& b) { return a.recipe.wide < b.recipe.wide; };
+  if (!std::is_sorted(tasks, next_task, by_wide)) std::sort(tasks, next_task, by_wide);
+  copy(device, host, size);
+  for (ReduceTask *first = tasks, *last = nullptr; first != next_task; first = last) {
+    last = std::upper_bound(first, next_task, *first, by_wide);
+    gpu_.api().launch_reduce(first->recipe.wide, device_tasks + (first - tasks), last - first, stream_);
+  }
+  return flags;
+}
+
+Queue::Checksum Queue::summed_copy(std::span<const std::byte> from, std::byte* to) {
+  flush();
+  const std::span words(reinterpret_cast<const Words*>(from.data()), from.size() / sizeof(Words));
+  const std::size_t count = std::clamp<std::uint64_t>(words.size() / kWordsPerShare, 1, kMostShares);
+  const Memory memory = gpu_.pinned(count * sizeof(std::uint64_t));
+  const std::span shares(reinterpret_cast<std::uint64_t*>(keep(memory)), count);
+  busy_ = true;
+  gpu_.api().launch_summed_copy(words, reinterpret_cast<Words*>(to), shares, stream_);
+  return {memory, shares};
+}
+
+std::uint64_t Queue::Checksum::value() const { return std::accumulate(shares.begin(), shares.end(), std::uint64_t{0}); }
+
+void Queue::drain() {
+  flush();
+  // Even with nothing of ours in it: the caller's earlier work on the stream must be done too.
+  waiter_(end_of(gpu_.api(), stream_));
+  busy_ = false;
+}
+
+void Queue::finish() {
+  if (busy_ || !moves_.empty()) drain();
+  kept_.clear();
+}
+
+Queue after_all_streams(Device device) {
+  Gpu& gpu = Gpu::open(device.index());
+  wait_outside_call(end_of_all_streams(gpu.api()));
+  return {gpu, Stream()};
+}
+
+}  // namespace dictcomm::detail

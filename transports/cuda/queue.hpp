@@ -1,0 +1,121 @@
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "transports/cuda/gpu.hpp"
+
+namespace dictcomm::detail {
+
+/// A block that is handed out piece by piece.
+class Reservation {
+ public:
+  static constexpr std::size_t kAlignment = 64;
+
+  Reservation() = default;
+  Reservation(Memory block, std::size_t size) : block_(std::move(block)), size_(size) {}
+  /// Null if it does not fit.
+  Memory take(std::size_t size);
+  const Memory& block() const { return block_; }
+
+ private:
+  Memory block_;
+  std::size_t size_ = 0;
+  std::size_t used_ = 0;
+};
+
+/// Elements in device memory. With no strides they are contiguous.
+struct Strided {
+  std::byte* data;
+  std::size_t item_size;
+  std::span<const std::int64_t> shape;
+  std::span<const std::int64_t> strides;  ///< in elements
+};
+
+/// Throws `invalid_argument` if the stream is being captured into a CUDA graph.
+void refuse_capture(Gpu& gpu, Stream stream);
+
+/// Work for one stream, in order. Copies within the device are saved up, and run as one kernel however many they are,
+/// so those between two other steps must not depend on each other.
+class Queue {
+ public:
+  /// Refuses a captured stream, and loads the kernels.
+  Queue(Gpu& gpu, Stream stream, Waiter waiter = wait_outside_call, DeviceAllocator allocator = {});
+  Queue(Queue&&) = default;
+  Queue& operator=(Queue&&) = delete;
+  /// Unfinished work keeps its memory for good.
+  ~Queue();
+
+  Gpu& gpu() const { return gpu_; }
+  // These two are Gpu's, but first use up what has been reserved.
+  Memory scratch(std::size_t size);
+  Memory result(std::size_t size);
+  /// Sets memory aside for them, while the ranks can still fail together.
+  void reserve(std::size_t results, std::size_t scratch);
+  void reserve_results(Reservation results) { results_ = std::move(results); }
+  /// Waits until other streams may write to the results so far, which an allocator gives for this stream alone.
+  void share_results() {
+    if (allocator_) drain();
+  }
+  /// Keeps memory alive until the work so far, and all up to the next finish(), is done.
+  std::byte* keep(Memory memory);
+
+  void move(const std::byte* from, std::byte* to, std::size_t size);
+  void pack(const Strided& from, std::byte* to) { move_strided(from, to, true); }
+  void unpack(const std::byte* from, const Strided& to) { move_strided(to, const_cast<std::byte*>(from), false); }
+
+  /// `from` is free again on return.
+  void upload(const std::byte* from, std::byte* to, std::size_t size);
+  /// Finishes the queue.
+  void download(const std::byte* from, std::byte* to, std::size_t size);
+
+  /// One tensor, or part of one. `task` has all but the operands, the range and `found` set.
+  struct Reduction {
+    ReduceTask task;
+    std::size_t count;
+    std::vector<Operand> operands;
+    const std::uint8_t* found = nullptr;  ///< set here; to be read after finish(), while the result of reduce() lives
+  };
+  /// One kernel for each wide type among them.
+  [[nodiscard]] Memory reduce(std::span<Reduction> reductions);
+
+  /// The shares of a checksum, which are complete after finish().
+  struct Checksum {
+    Memory memory;
+    std::span<std::uint64_t> shares;
+
+    std::uint64_t value() const;
+  };
+  /// Both ends are aligned to 16 bytes, and a multiple of that long.
+  [[nodiscard]] Checksum summed_copy(std::span<const std::byte> from, std::byte* to);
+
+  void finish();
+  /// Waits for all that is in the stream, the caller's own work too.
+  void drain();
+
+ private:
+  void move_strided(const Strided& strided, std::byte* packed, bool is_source);
+  void add_moves(Move move, std::uint64_t units, std::ptrdiff_t layout);
+  std::byte* place_tasks(std::byte* pinned, std::size_t size);
+  void copy(std::byte* to, const std::byte* from, std::size_t size);
+  void flush();
+
+  Gpu& gpu_;
+  Stream stream_;
+  Waiter waiter_;
+  DeviceAllocator allocator_;
+  Reservation results_;
+  Reservation scratch_;
+  std::vector<Move> moves_;
+  std::vector<Layout> layouts_;
+  std::vector<std::pair<std::size_t, std::size_t>> layout_of_;  // positions in moves_ and layouts_
+  std::vector<Memory> kept_;
+  bool busy_ = false;
+};
+
+/// A queue for a read outside any call that is given no stream, and which therefore comes after the work in them all.
+Queue after_all_streams(Device device);
+
+}  // namespace dictcomm::detail

@@ -1,0 +1,161 @@
+#include "transports/membership/link.hpp"
+
+#include <fmt/format.h>
+#include <netinet/in.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <random>
+#include <system_error>
+
+#include "transports/bootstrap/host.hpp"
+
+namespace dictcomm::detail::control {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::size_t kMostUnsent = 16 << 20;  // for a peer that has stopped reading
+
+std::uint64_t random_word() {
+  std::random_device source;
+  return std::uint64_t{source()} << 32 | source();
+}
+
+SocketAddress address_from(const void* address, std::size_t length) {
+  SocketAddress copy;
+  copy.length = static_cast<socklen_t>(std::min(length, sizeof copy.storage));
+  std::memcpy(&copy.storage, address, copy.length);
+  return copy;
+}
+
+bool is_whole(const SocketAddress& address) {
+  if (address.family() == AF_INET) return address.length == sizeof(sockaddr_in);
+  if (address.family() == AF_INET6) return address.length == sizeof(sockaddr_in6);
+  return address.family() == AF_UNIX && address.length <= sizeof(sockaddr_un);
+}
+
+Socket listen_everywhere() {
+  const sockaddr_in6 both{
+      .sin6_family = AF_INET6, .sin6_port = 0, .sin6_flowinfo = 0, .sin6_addr = in6addr_any, .sin6_scope_id = 0};
+  const sockaddr_in only_ipv4{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {INADDR_ANY}, .sin_zero = {}};
+  try {
+    // Dual-stack, as Linux has it by default.
+    return Socket::listen(address_from(&both, sizeof both));
+  } catch (const std::system_error&) {
+    return Socket::listen(address_from(&only_ipv4, sizeof only_ipv4));
+  }
+}
+
+/// Throws std::system_error unless the listener answers as the rank that it should be.
+void greet(Link link, const Hello& hello, int world_size, Clock::time_point deadline, Dialled& dialled) {
+  link.send(hello);
+  std::vector<Message> received;
+  while (received.empty()) {
+    pollfd interest = link.interest();
+    if (!poll_until({&interest, 1}, deadline)) throw std::system_error(std::make_error_code(std::errc::timed_out));
+    if (!link.exchange(received, world_size) && received.empty())
+      throw std::system_error(std::make_error_code(std::errc::connection_refused));
+  }
+  if (!std::holds_alternative<Welcome>(received[0]))
+    throw std::system_error(std::make_error_code(std::errc::protocol_error));
+  link.send(Welcome{});
+  dialled.link = std::move(link);
+  dialled.received.assign(received.begin() + 1, received.end());
+}
+
+}  // namespace
+
+void Link::send(const Message& message) {
+  if (unsent_.size() > kMostUnsent &&
+      (std::holds_alternative<Query>(message) || std::holds_alternative<Status>(message)))
+    return;
+  ByteWriter bytes;
+  write_message(message, bytes);
+  unsent_.insert(unsent_.end(), bytes.view().begin(), bytes.view().end());
+  flush();
+}
+
+void Link::flush() {
+  if (unsent_.empty()) return;
+  const ssize_t sent = ::send(socket_.readable().fd, unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sent > 0) unsent_.erase(unsent_.begin(), unsent_.begin() + sent);
+}
+
+bool Link::exchange(std::vector<Message>& received, int world_size) {
+  try {
+    flush();
+    const bool is_open = socket_.receive(unread_);
+    ByteView rest = unread_;
+    while (std::optional<Message> message = take_message(rest, world_size)) received.push_back(std::move(*message));
+    unread_.erase(unread_.begin(), unread_.end() - std::ssize(rest));
+    return is_open;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+Listener::Listener(bool single_host) : secret_{random_word(), random_word()} {
+  sockets_.push_back(Socket::listen(resolve({fmt::format("dictcomm-control-{:x}", random_word())})[0]));
+  if (!single_host) sockets_.push_back(listen_everywhere());
+}
+
+Contact Listener::contact(const std::optional<SocketAddress>& likely) const {
+  std::vector<SocketAddress> addresses{sockets_[0].local_address()};
+  if (sockets_.size() > 1) {
+    SocketAddress bound = sockets_[1].local_address();
+    std::vector<SocketAddress> others = host_addresses();
+    if (likely && likely->family() != AF_UNIX) others.insert(others.begin(), *likely);
+    for (SocketAddress& address : others) {
+      address.port() = bound.port();
+      const auto same = [&address](const SocketAddress& known) { return known.text() == address.text(); };
+      if (std::ranges::none_of(addresses, same)) addresses.push_back(address);
+    }
+  }
+  return {secret_, addresses};
+}
+
+Bytes write_contact(const Contact& contact) {
+  ByteWriter out;
+  out.put(contact.secret);
+  for (const SocketAddress& address : contact.addresses)
+    out.put_block({reinterpret_cast<const std::byte*>(address.get()), address.length});
+  return {out.view().begin(), out.view().end()};
+}
+
+Contact read_contact(ByteView bytes) {
+  ByteReader reader(bytes);
+  Contact contact{reader.get<Secret>(), {}};
+  while (reader.left() != 0) {
+    const ByteView raw = reader.get_block();
+    if (raw.size() <= sizeof(sa_family_t) ||
+        !is_whole(contact.addresses.emplace_back(address_from(raw.data(), raw.size()))))
+      throw_corrupt("a rank's control address is of no known kind");
+  }
+  return contact;
+}
+
+Dialled dial(const Contact& contact, bool same_host, int from, int world_size, std::chrono::milliseconds patience) {
+  Dialled dialled;
+  for (const SocketAddress& address : contact.addresses) {
+    if ((address.family() == AF_UNIX) != same_host) continue;
+    const Clock::time_point deadline = Clock::now() + patience;
+    bool is_connected = false;
+    try {
+      Link link(Socket::connect(address, deadline));
+      is_connected = true;
+      greet(std::move(link), {contact.secret, from}, world_size, deadline, dialled);
+      break;
+    } catch (const std::system_error& error) {
+      // Any address but the likeliest may belong to some other host. One that takes the call and says nothing may be
+      // that of a stopped rank.
+      const bool is_first = dialled.tried.empty();
+      if (is_first) dialled.is_gone = error.code() == std::errc::connection_refused;
+      if (is_connected && error.code() == std::errc::timed_out) dialled.is_gone = false;
+      dialled.tried += fmt::format("{}{} ({})", is_first ? "" : ", ", address.text(), error.code().message());
+    }
+  }
+  return dialled;
+}
+
+}  // namespace dictcomm::detail::control

@@ -1,0 +1,75 @@
+#include "transports/membership/messages.hpp"
+
+namespace dictcomm::detail::control {
+namespace {
+
+int get_rank(ByteReader& reader, int world_size) {
+  const std::uint64_t rank = reader.get_count();
+  if (rank >= static_cast<std::uint64_t>(world_size)) throw_corrupt("a control message names a rank outside the world");
+  return static_cast<int>(rank);
+}
+
+Notice get_notice(ByteReader& reader, int world_size) {
+  Notice notice{reader.get_count(), reader.get_enum(Errc::bootstrap), {}, std::string(reader.get_text())};
+  if (notice.code <= Errc::overflow) throw_corrupt("a control message reports a recoverable error");
+  while (reader.left() != 0) notice.ranks.push_back(get_rank(reader, world_size));
+  return notice;
+}
+
+}  // namespace
+
+// A message is its length in 4 bytes, its position in Message in one, and its fields.
+void write_message(const Message& message, ByteWriter& out) {
+  ByteWriter body;
+  body.put(static_cast<std::uint8_t>(message.index()));
+  if (const auto* hello = std::get_if<Hello>(&message)) {
+    body.put(hello->secret);
+    body.put_count(hello->from);
+  } else if (const auto* notice = std::get_if<Notice>(&message)) {
+    body.put_count(notice->completed);
+    body.put(static_cast<std::uint8_t>(notice->code));
+    body.put_text(std::string_view(notice->reason).substr(0, kLongestReason));
+    for (std::size_t i = 0; i < notice->ranks.size() && body.size() < kLongestMessage / 2; ++i)
+      body.put_count(notice->ranks[i]);
+  } else if (const auto* status = std::get_if<Status>(&message)) {
+    body.put_count(status->rank);
+    body.put_count(status->serial);
+    body.put_count(status->entered);
+    body.put(status->is_waiting);
+  } else if (const auto* withdrawal = std::get_if<Withdrawal>(&message)) {
+    body.put_count(withdrawal->call);
+  } else if (const auto* death = std::get_if<Death>(&message)) {
+    body.put_count(death->rank);
+    body.put_text(std::string_view(death->fate).substr(0, kLongestReason));
+  } else if (const auto* roll = std::get_if<Roll>(&message)) {
+    body.put_count(roll->count - 1);
+  }
+  out.put(static_cast<std::uint32_t>(body.size()));
+  out.append(body.view());
+}
+
+std::optional<Message> take_message(ByteView& bytes, int world_size) {
+  ByteReader all(bytes);
+  if (all.left() < sizeof(std::uint32_t)) return std::nullopt;
+  const auto length = all.get<std::uint32_t>();
+  if (length > kLongestMessage) throw_corrupt("a control message is too long");
+  if (all.left() < length) return std::nullopt;
+  ByteReader body(all.take(length));
+  bytes = all.rest();
+  // clang-format off
+  switch (body.get<std::uint8_t>()) {
+    case 0: return Hello{body.get<Secret>(), get_rank(body, world_size)};
+    case 1: return Welcome{};
+    case 2: return Farewell{};
+    case 3: return get_notice(body, world_size);
+    case 4: return Query{};
+    case 5: return Status{get_rank(body, world_size), body.get_count(), body.get_count(), body.get_enum(true)};
+    case 6: return Withdrawal{body.get_count()};
+    case 7: return Death{get_rank(body, world_size), std::string(body.get_text())};
+    case 8: return Roll{get_rank(body, world_size) + 1};
+    default: throw_corrupt("a control message is of no known kind");
+  }
+  // clang-format on
+}
+
+}  // namespace dictcomm::detail::control

@@ -38,8 +38,8 @@ std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& 
                       fmt::format("the root {} is not a rank from 0 to {}", root, group.size() - 1));
         }
         message.put(static_cast<std::uint8_t>(options.place));
-        message.put_count(group.world().settings.own_max_bytes);
-        message.put_count(group.world().settings.own_max_entries);
+        message.put_count(group.own_max_bytes());
+        message.put_count(group.own_max_entries());
         gives(call, group.rank()) ? describe(call, input(), message) : message.put_count(0);
         if (options.place == Place::device && receives(call, group.rank()) && devices_.gpu() == nullptr) {
           throw Error(Errc::invalid_argument,
@@ -105,11 +105,10 @@ void Gatherer::describe(const Call& call, const Dict& dict, ByteWriter& message)
   const Group& group = call.group();
   const SharedSettings& settings = group.settings();
   // Only the root of a gather holds more than its own.
-  const Settings& own = group.world().settings;
   const bool is_gather = call.identity().kind == CallKind::gather;
   writer_.plan(dict,
-               {settings.max_depth, detach_bytes(settings), is_gather ? own.own_max_entries : settings.max_entries,
-                is_gather ? own.own_max_bytes : settings.max_bytes, !stays_in_memory(group)});
+               {settings.max_depth, detach_bytes(settings), is_gather ? group.own_max_entries() : settings.max_entries,
+                is_gather ? group.own_max_bytes() : settings.max_bytes, !stays_in_memory(group)});
   host_tensors_.clear();
   device_tensors_.clear();
   for (const Tensor* tensor : writer_.detached()) {

@@ -35,6 +35,12 @@ class Group {
   bool is_direct() const { return direct_; }
   /// The most bytes of host data that are better sent to all with an eager message than in rounds of their own.
   std::size_t eager_bytes() const { return eager_bytes_; }
+  /// The largest message that fetch() is at its best with.
+  std::size_t best_fetch_bytes() const { return world_.transport ? world_.transport->best_fetch_bytes() : SIZE_MAX; }
+  /// This rank's own limits, where settings() has the smallest of all ranks'.
+  std::uint64_t own_max_bytes() const { return world_.settings.own_max_bytes; }
+  std::uint64_t own_max_entries() const { return world_.settings.own_max_entries; }
+  void warn(std::string_view text) const { world_.warn(text); }
   bool is_mapped() const { return is_mapped_; }
   Stats& totals() { return totals_; }
   Stats stats() const;

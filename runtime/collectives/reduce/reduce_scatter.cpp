@@ -12,7 +12,7 @@ void ReduceScatter::run(Group& group, std::span<const TensorJob> jobs, Findings&
   // A rank holds two pieces for each peer at once, so in a large world they shrink.
   const SharedSettings& settings = group.settings();
   std::size_t largest = settings.chunk_bytes * 8 / std::max<std::size_t>(ranks, 8);
-  if (ranks > 1) largest = std::min(largest, group.world().transport->best_fetch_bytes());
+  largest = std::min(largest, group.best_fetch_bytes());
   StripeCutter cutter(jobs, ranks, settings.eager_bytes, largest);
   incoming_.resize(ranks);
   reduced_.resize(ranks);

@@ -43,9 +43,8 @@ void RuleCheck::warn_of_strays(Call& call, std::span<const KeyRule> rules, const
   }
   for (const auto& [hash, rule] : strays) {
     if (named_by_lower_ranks.contains(hash)) continue;
-    call.group().world().warn(
-        fmt::format("{}: the rule for {} does nothing, as no rank has that key; check its spelling", call.title(),
-                    describe(rule->key)));
+    call.group().warn(fmt::format("{}: the rule for {} does nothing, as no rank has that key; check its spelling",
+                                  call.title(), describe(rule->key)));
   }
 }
 

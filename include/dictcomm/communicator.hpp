@@ -15,6 +15,9 @@
 #include <dictcomm/value.hpp>
 
 namespace dictcomm {
+namespace detail {
+struct Loading;
+}
 
 /// One rank's end of a group of processes.
 ///
@@ -108,6 +111,7 @@ class DICTCOMM_API Communicator {
   Stats stats() const;
 
  private:
+  friend struct detail::Loading;
   struct State;
   explicit Communicator(std::unique_ptr<State> state);
   State& state() const;

@@ -1,11 +1,14 @@
 #include "python/native/calls.hpp"
 
-#include <algorithm>
+#include <dictcomm/detail/loading.hpp>
 
 #include "python/native/allocator.hpp"
 
 namespace dictcomm::python {
 namespace {
+
+using detail::Loader;
+using detail::Loading;
 
 /// A call's input. What cannot be packed becomes this rank's refusal, which all ranks then raise.
 struct Input : Packed {
@@ -30,84 +33,76 @@ struct Input : Packed {
   const Caller caller;
 };
 
-/// Unpacks the result of one call. A failure is `invalid_argument` on this rank, and after confirm() on all.
-class Receipt {
- public:
-  Receipt(Session& session, const char* call) : session_(session), call_(call) {}
+nb::object unpack_reduced(const Reduced& reduced, const Input& input) {
+  static PyObject* type = nullptr;
+  static PyObject* const slot = PyUnicode_InternFromString("_contributions");
+  if (type == nullptr) type = from_package("dictcomm._types", "Reduced").ptr();
+  const nb::object into = take(PyDict_Type.tp_new(reinterpret_cast<PyTypeObject*>(type), nb::tuple().ptr(), nullptr));
+  nb::setattr(into, slot, nb::cast(static_cast<const Contributions&>(reduced), nb::rv_policy::copy));
+  nb::object result = or_error("the result", [&] { return unpack(reduced.values, Conversion{Purpose::reduce}, into); });
+  if (input.needs_user_code) or_error("value", [&] { check_classes(input.dict, reduced.values); });
+  return result;
+}
 
-  nb::object of(const Reduced& reduced, const Dict& mine) {
-    static PyObject* type = nullptr;
-    static PyObject* const slot = PyUnicode_InternFromString("_contributions");
-    if (type == nullptr) type = from_package("dictcomm._types", "Reduced").ptr();
-    const nb::object into = take(PyDict_Type.tp_new(reinterpret_cast<PyTypeObject*>(type), nb::tuple().ptr(), nullptr));
-    nb::setattr(into, slot, nb::cast(static_cast<const Contributions&>(reduced), nb::rv_policy::copy));
-    nb::object result = of(reduced.values, Conversion{Purpose::reduce}, -1, into);
-    try {
-      if (ran_user_code_) check_classes(mine, reduced.values);
-    } catch (const Unfit& unfit) {
-      fault_ = unfit.text("value");
-    }
-    return result;
+nb::object unpack_sent(const Dict& dict, int sender, bool allow_pickle) {
+  try {
+    return unpack(dict, Conversion{Purpose::send, allow_pickle});
+  } catch (const Unfit& unfit) {
+    throw Error(Errc::invalid_argument, unfit.text("rank " + std::to_string(sender) + "'s value"));
   }
+}
 
-  nb::object of(const std::vector<Dict>& dicts, bool allow_pickle) {
-    nb::list all;
-    for (int rank = 0; rank < std::ssize(dicts); ++rank)
-      all.append(of(dicts[rank], Conversion{Purpose::send, allow_pickle}, rank));
-    return all;
+nb::object unpack_all(const std::vector<Dict>& dicts, bool allow_pickle) {
+  nb::list all;
+  for (int rank = 0; rank < std::ssize(dicts); ++rank) all.append(unpack_sent(dicts[rank], rank, allow_pickle));
+  return all;
+}
+
+/// Runs `convert()` after a call has ended, so that its failure is this rank's alone.
+template <class Convert>
+nb::object unpack_alone(const Session& session, const char* call, Convert convert) {
+  try {
+    return convert();
+  } catch (const Error& error) {
+    if (error.code() != Errc::invalid_argument) throw;
+    throw Error(error.code(), call + (": " + std::string(error.what())), {session.rank});
   }
+}
 
-  nb::object of(const Dict& dict, const Conversion& conversion, int sender, nb::object into = {}) {
-    ran_user_code_ = ran_user_code_ || needs_user_code(dict);
+/// Makes a blocking call, `call(communicator, loader)`, and gives `convert(result)`. If some rank's input needs the
+/// user's code to be unpacked, that happens inside the call, and a failure is an error on all ranks.
+template <class Result, class Call, class Convert>
+nb::object call_and_unpack(Session& session, const char* name, const Input& input, Call call, Convert convert) {
+  nb::object unpacked;
+  const auto load = [&](const Result& result) {
+    const nb::gil_scoped_acquire gil;
     try {
-      if (fault_.empty()) return unpack(dict, conversion, std::move(into));
-    } catch (const Unfit& unfit) {
-      fault_ = unfit.text(sender < 0 ? "the result" : "rank " + std::to_string(sender) + "'s value");
+      unpacked = convert(result);
     } catch (const nb::python_error&) {
-      session_.abort("interrupted while it unpacked a result");  // the others may be about to confirm
-      throw;
+      keep_interruption();
+      const std::string why = "interrupted while it unpacked a result";
+      session.abort(why);
+      throw Error(Errc::peer_aborted, why, {session.rank});
     }
-    return nb::none();
-  }
+  };
+  Result result;
+  session.run([&](Communicator& comm) { result = call(comm, {input.needs_user_code, std::cref(load)}); });
+  return unpacked ? unpacked : unpack_alone(session, name, [&] { return convert(result); });
+}
 
-  /// Users' code can fail on some ranks only, so then the ranks compare notes. All have seen the same values, and so
-  /// know whether to; a caller for whom that does not hold passes `always`.
-  template <class Options>
-  void confirm(const Options& options, const Caller& caller, bool always = false) const {
-    if (!ran_user_code_ && !always) return check();
-    const CallOptions barrier{options.label + "/receipt", options.timeout, fault_};
-    try {
-      session_.run([&](Communicator& comm) { comm.barrier(barrier, caller.site()); });
-    } catch (const Error& error) {
-      if (error.code() == Errc::call_mismatch) {  // from here on, each call would meet the others' next one
-        session_.abort(
-            "a blocking call met an async one on registered or pickled values; make the same kind on all ranks");
-        session_.run([&](Communicator& comm) { comm.barrier(); });  // throws that
-      }
-      constexpr std::string_view kBarrier = "barrier";
-      std::string message = error.what();
-      if (message.starts_with(kBarrier)) message.replace(0, kBarrier.size(), call_);
-      throw Error(error.code(), message, error.ranks());
-    }
-  }
-
-  void check() const {
-    if (!fault_.empty()) throw Error(Errc::invalid_argument, call_ + (": " + fault_), {session_.rank});
-  }
-
- private:
-  Session& session_;
-  const char* call_;
-  std::string fault_;
-  bool ran_user_code_ = false;
-};
+/// all_gather, gather or broadcast.
+template <class Convert>
+nb::object gather_as(Loading::Gather kind, const char* name, Session& session, nb::handle value, int root,
+                     GatherOptions& options, bool allow_pickle, Convert convert) {
+  const Input input(value, Conversion{Purpose::send, allow_pickle}, options);
+  const auto call = [&](Communicator& comm, const Loader<std::vector<Dict>>& loader) {
+    return Loading::gather(comm, kind, input.dict, root, options, input.caller.site(), loader);
+  };
+  return call_and_unpack<std::vector<Dict>>(session, name, input, call, convert);
+}
 
 void refresh_input(nb::handle value, const Input& input) {
-  try {
-    refresh(value, input.dict);
-  } catch (const Unfit& unfit) {
-    throw Error(Errc::invalid_argument, unfit.text("the result"));
-  }
+  or_error("the result", [&] { refresh(value, input.dict); });
 }
 
 /// `submit(communicator, input)` gives a Future<T>, and `finish(result, input)` what get() returns.
@@ -156,12 +151,11 @@ nb::object Pending::get() {
 
 nb::object all_reduce(Session& session, nb::handle value, ReduceOptions options) {
   const Input input(value, Conversion{Purpose::reduce}, options);
-  Reduced reduced;
-  session.run([&](Communicator& comm) { reduced = comm.all_reduce(input.dict, options, input.caller.site()); });
-  Receipt receipt(session, "all_reduce");
-  nb::object result = receipt.of(reduced, input.dict);
-  receipt.confirm(options, input.caller);
-  return result;
+  const auto call = [&](Communicator& comm, const Loader<Reduced>& loader) {
+    return Loading::all_reduce(comm, input.dict, options, input.caller.site(), loader);
+  };
+  return call_and_unpack<Reduced>(session, "all_reduce", input, call,
+                                  [&input](const Reduced& reduced) { return unpack_reduced(reduced, input); });
 }
 
 Contributions all_reduce_in_place(Session& session, nb::handle value, ReduceOptions options) {
@@ -173,34 +167,19 @@ Contributions all_reduce_in_place(Session& session, nb::handle value, ReduceOpti
 }
 
 nb::object all_gather(Session& session, nb::handle value, GatherOptions options, bool allow_pickle) {
-  const Input input(value, Conversion{Purpose::send, allow_pickle}, options);
-  std::vector<Dict> dicts;
-  session.run([&](Communicator& comm) { dicts = comm.all_gather(input.dict, options, input.caller.site()); });
-  Receipt receipt(session, "all_gather");
-  nb::object result = receipt.of(dicts, allow_pickle);
-  receipt.confirm(options, input.caller);
-  return result;
+  return gather_as(Loading::Gather::all_gather, "all_gather", session, value, 0, options, allow_pickle,
+                   [=](const std::vector<Dict>& dicts) { return unpack_all(dicts, allow_pickle); });
 }
 
 nb::object gather(Session& session, nb::handle value, int root, GatherOptions options, bool allow_pickle) {
-  const Input input(value, Conversion{Purpose::send, allow_pickle}, options);
-  std::vector<Dict> dicts;
-  session.run([&](Communicator& comm) { dicts = comm.gather(input.dict, root, options, input.caller.site()); });
-  Receipt receipt(session, "gather");
-  nb::object result = receipt.of(dicts, allow_pickle);
-  receipt.confirm(options, input.caller, true);
-  return result;
+  return gather_as(Loading::Gather::gather, "gather", session, value, root, options, allow_pickle,
+                   [=](const std::vector<Dict>& dicts) { return unpack_all(dicts, allow_pickle); });
 }
 
 nb::object broadcast(Session& session, nb::handle value, int root, GatherOptions options, bool allow_pickle) {
-  const Conversion conversion = Conversion{Purpose::send, allow_pickle};
-  const Input input(session.rank == root ? value : Py_None, conversion, options);
-  Dict dict;
-  session.run([&](Communicator& comm) { dict = comm.broadcast(input.dict, root, options, input.caller.site()); });
-  Receipt receipt(session, "broadcast");
-  nb::object result = receipt.of(dict, conversion, root);
-  receipt.confirm(options, input.caller);
-  return result;
+  return gather_as(Loading::Gather::broadcast, "broadcast", session, session.rank == root ? value : Py_None, root,
+                   options, allow_pickle,
+                   [=](const std::vector<Dict>& dicts) { return unpack_sent(dicts.front(), root, allow_pickle); });
 }
 
 void broadcast_in_place(Session& session, nb::handle value, int root, GatherOptions options) {
@@ -222,10 +201,7 @@ Pending* all_reduce_async(Session& session, nb::handle value, ReduceOptions opti
       session, std::make_unique<Input>(value, Conversion{Purpose::reduce}, options),
       [&](Communicator& comm, Input& input) { return comm.all_reduce_async(input.dict, options, input.caller.site()); },
       [&session](const Reduced& reduced, const Input& input) {
-        Receipt receipt(session, "all_reduce");
-        nb::object result = receipt.of(reduced, input.dict);
-        receipt.check();
-        return result;
+        return unpack_alone(session, "all_reduce", [&] { return unpack_reduced(reduced, input); });
       });
 }
 
@@ -248,10 +224,7 @@ Pending* all_gather_async(Session& session, nb::handle value, GatherOptions opti
         return comm.all_gather_async(std::move(input.dict), options, input.caller.site());
       },
       [&session, allow_pickle](const std::vector<Dict>& dicts, const Input& /*input*/) {
-        Receipt receipt(session, "all_gather");
-        nb::object result = receipt.of(dicts, allow_pickle);
-        receipt.check();
-        return result;
+        return unpack_alone(session, "all_gather", [&] { return unpack_all(dicts, allow_pickle); });
       });
 }
 

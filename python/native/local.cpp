@@ -13,15 +13,6 @@ namespace {
 
 using nb::literals::operator""_a;
 
-template <class Convert>
-auto or_error(const std::string& subject, Convert convert) {
-  try {
-    return convert();
-  } catch (const Unfit& unfit) {
-    throw Error(Errc::invalid_argument, unfit.text(subject));
-  }
-}
-
 nb::object concat_parts(nb::handle parts, nb::handle unique_by, bool interleave, nb::handle limit) {
   if (!PyList_Check(parts.ptr()) && !PyTuple_Check(parts.ptr()))
     throw Error(Errc::invalid_argument, "concat: parts must be a list, such as all_gather returns");

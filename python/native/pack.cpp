@@ -20,7 +20,7 @@ bool is_integer(nb::handle key) { return PyLong_Check(key.ptr()) || is_numpy_int
 
 class Packer {
  public:
-  Packer(const Conversion& conversion, Loan& loan) : conversion_(conversion), loan_(loan) {}
+  Packer(const Conversion& conversion, Packed& packed) : conversion_(conversion), packed_(packed) {}
 
   Value pack(nb::handle object, int depth) {
     PyObject* const raw = object.ptr();
@@ -49,7 +49,7 @@ class Packer {
     const Access access = conversion_.purpose == Purpose::send        ? Access::exact
                           : conversion_.purpose == Purpose::overwrite ? Access::write
                                                                       : Access::elements;
-    std::optional<Value> array = pack_array(object, access, loan_);
+    std::optional<Value> array = pack_array(object, access, packed_.loan);
     return array ? std::move(*array) : pack_state(object, depth, conversion_.purpose);
   }
 
@@ -58,7 +58,7 @@ class Packer {
     if (conversion_.purpose != Purpose::join || PyUnicode_CheckExact(item.ptr()) || PyFloat_CheckExact(item.ptr()) ||
         PyLong_CheckExact(item.ptr()))
       return pack(item, depth);
-    std::optional<Value> array = pack_array(item, Access::exact, loan_);
+    std::optional<Value> array = pack_array(item, Access::exact, packed_.loan);
     return array ? std::move(*array) : pack_state(item, depth, Purpose::keep);
   }
 
@@ -68,6 +68,7 @@ class Packer {
     const nb::object pair =
         nb::handle(to_state)(object, static_cast<int>(purpose), conversion_.allow_pickle, conversion_.aside);
     const std::string tag = string_of(pair[0]);
+    packed_.needs_user_code |= tag == "pickle" || tag.starts_with(kClassTag);
     Value state = pack(pair[1], depth);
     return tag.empty() ? state : Value::tagged(tag, std::move(state));
   }
@@ -134,7 +135,7 @@ class Packer {
   }
 
   const Conversion& conversion_;
-  Loan& loan_;
+  Packed& packed_;
 };
 
 }  // namespace
@@ -158,7 +159,7 @@ void Unfit::within(nb::handle key) {
 
 void pack(nb::handle object, const Conversion& conversion, Packed& packed) {
   static const Key whole = kWholeKey;
-  Value value = Packer(conversion, packed.loan).pack(object, 0);
+  Value value = Packer(conversion, packed).pack(object, 0);
   if (value.kind() == Value::Kind::dict && !value.as<Dict>().contains(whole)) {
     packed.dict = std::move(value).as<Dict>();
   } else {

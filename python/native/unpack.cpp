@@ -1,13 +1,9 @@
-#include <algorithm>
-
 #include "python/native/values.hpp"
 
 namespace dictcomm::python {
 namespace {
 
 using Kind = Value::Kind;
-
-constexpr std::string_view kClassTag = "class:";
 
 /// A large result would set off many collections, none of which could free anything.
 class CollectorPause {
@@ -141,14 +137,6 @@ nb::object refreshed(nb::handle old, const Value& value) {
   return Unpacker({Purpose::overwrite}).unpack(value);
 }
 
-bool needs_user_code(const Value& value) {
-  if (value.kind() == Kind::dict) return python::needs_user_code(value.as<Dict>());
-  if (value.kind() == Kind::list)
-    return std::ranges::any_of(value.as<List>(), [](const Value& item) { return needs_user_code(item); });
-  return value.kind() == Kind::tagged &&
-         (value.tag() == "pickle" || value.tag().starts_with(kClassTag) || needs_user_code(value.untagged()));
-}
-
 void check_classes(const Value& mine, const Value& reduced) {
   if (mine.tag().starts_with(kClassTag) && mine.tag() != reduced.tag() && bare_kind(reduced) != Kind::null)
     throw Unfit{"is of type " + std::string(mine.tag().substr(kClassTag.size())) + ", and of another on a lower rank"};
@@ -191,11 +179,6 @@ void check_classes(const Dict& mine, const Dict& reduced) {
       throw;
     }
   }
-}
-
-bool needs_user_code(const Dict& dict) {
-  return std::ranges::any_of(
-      dict, [](const Dict::Entry& entry) { return entry.value.kind() > Kind::tensor && needs_user_code(entry.value); });
 }
 
 }  // namespace dictcomm::python

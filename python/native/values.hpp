@@ -13,6 +13,8 @@ inline constexpr std::string_view kWholeKey = "<value>";
 inline constexpr std::string_view kTupleTag = "tuple";
 /// A dict with keys that are no plain str or int64, as a list of keys and values in turn.
 inline constexpr std::string_view kPairsTag = "dict.pairs";
+/// What a registered class's name follows.
+inline constexpr std::string_view kClassTag = "class:";
 
 /// Only `send` keeps every type. The others match values by key, so any dict is a plain one and any integer an int.
 /// dictcomm._values has the same numbers.
@@ -45,6 +47,7 @@ struct Unfit {
 struct Packed {
   Loan loan;
   Dict dict;
+  bool needs_user_code = false;  ///< to be unpacked, which may then fail on some ranks only
 };
 
 /// These four throw Unfit.
@@ -54,9 +57,6 @@ void pack(nb::handle object, const Conversion& conversion, Packed& packed);
 nb::object unpack(const Dict& dict, const Conversion& conversion, nb::object into = {});
 /// Brings the object that `dict` was packed from up to date after a call in place.
 void refresh(nb::handle object, const Dict& dict);
-
-/// Whether unpacking runs the user's code, so that it may fail on some ranks only.
-bool needs_user_code(const Dict& dict);
 
 /// A reduction looks through tags. This throws Unfit where it has so mixed one registered class with another.
 void check_classes(const Dict& mine, const Dict& reduced);
@@ -74,6 +74,16 @@ auto or_unfit(Convert convert) {
     throw Unfit{(why.starts_with("is ") ? "" : "cannot be converted: ") + std::string(why)};
   } catch (const std::bad_alloc&) {
     throw Unfit{"cannot be converted: out of memory"};
+  }
+}
+
+/// Runs `convert`, and turns an Unfit into an Error that names `subject`.
+template <class Convert>
+auto or_error(std::string_view subject, Convert convert) {
+  try {
+    return convert();
+  } catch (const Unfit& unfit) {
+    throw Error(Errc::invalid_argument, unfit.text(std::string(subject)));
   }
 }
 

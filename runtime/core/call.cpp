@@ -16,14 +16,18 @@ namespace {
 constexpr std::size_t kNamedAnswers = 8;
 
 struct CallHeader {
-  static constexpr std::uint64_t kFault = 1;
-  static constexpr std::uint64_t kMismatch = 2;
-  static constexpr std::uint64_t kJoined = 4;  // from a rank that does not know the call yet
+  static constexpr std::uint32_t kFault = 1;
+  static constexpr std::uint32_t kMismatch = 2;
+  static constexpr std::uint32_t kJoined = 4;  // from a rank that does not know the call yet
 
   std::uint64_t signature;  // of the call's number and identity
-  std::uint64_t trouble;
+  std::uint32_t trouble;
+  std::uint32_t asks_to_confirm = 0;
 
-  void meet(const CallHeader& other) { trouble |= other.trouble | (signature != other.signature ? kMismatch : 0); }
+  void meet(const CallHeader& other) {
+    trouble |= other.trouble | (signature != other.signature ? kMismatch : 0);
+    asks_to_confirm |= other.asks_to_confirm;
+  }
 };
 
 CallHeader header_of(ByteView message) { return ByteReader(message).get<CallHeader>(); }
@@ -130,7 +134,7 @@ void Call::begin_message() {
                                  static_cast<std::uint64_t>(identity_.non_finite);
   const std::uint64_t label = identity_.label.empty() ? 0 : hash_bytes(bytes_of(identity_.label));
   message_.clear();
-  message_.put(CallHeader{mix_hash(mix_hash(mix_hash(0, number_), policies), label), 0});
+  message_.put(CallHeader{mix_hash(mix_hash(mix_hash(0, number_), policies), label), 0, must_confirm_});
   if (timeout_ && timeout_->count() <= 0) throw Error(Errc::invalid_argument, "the timeout must be positive");
   if (!refusal_.empty()) throw Error(Errc::invalid_argument, std::string(refusal_));
 }
@@ -171,6 +175,7 @@ std::uint64_t Call::read_headers(std::span<const ByteView> messages) {
     header.meet(header_of(messages[i]));
     payloads_[i] = messages[i].subspan(sizeof header);
   }
+  must_confirm_ |= header.asks_to_confirm != 0;
   return header.trouble;
 }
 

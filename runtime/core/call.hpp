@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <dictcomm/options.hpp>
@@ -93,6 +94,14 @@ class Call {
     open([&attempt](ByteWriter& /*message*/) { attempt(); }, concatenate);
   }
 
+  /// Before open(): has all ranks end this call with confirm(). The header carries the request.
+  void ask_to_confirm() { must_confirm_ = true; }
+  /// If any rank has asked, a last vote, on `load()`. finish() holds it for a rank that has nothing to load.
+  template <class Load>
+  void confirm(Load&& load) {
+    if (std::exchange(must_confirm_, false)) vote(load);
+  }
+
   /// Runs `allocate()`. If that may take much memory, which all ranks must judge alike by `bytes`, a vote follows, so
   /// that running out is recoverable. Tells whether it did.
   template <class Allocate>
@@ -118,6 +127,7 @@ class Call {
 
   /// Ends a call that has left the ranks in step.
   void finish(std::string_view error = {}) {
+    if (!rejected_) confirm([] {});
     group_.deadline().finish();
     if (group_.world().journal) record(error);
   }
@@ -161,6 +171,7 @@ class Call {
     ByteView payloads_[kMaxDirectRanks];  // NOLINT(readability-identifier-naming)
   };
   bool rejected_ = false;
+  bool must_confirm_ = false;
 };
 
 }  // namespace dictcomm::detail

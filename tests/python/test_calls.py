@@ -209,11 +209,41 @@ def test_one_ranks_bad_root_color_or_flag_is_an_error_on_all(comm, last):
             call()
 
 
-def test_an_async_call_that_cannot_confirm_ends_the_communicator(comm, many):
-    group, half = comm.split(0), fractions.Fraction(1, 2)
-    if group.rank != 0:
-        group.all_gather_async(half, allow_pickle=True).get()
-        with pytest.raises(dictcomm.CallMismatchError):
-            group.barrier()
-    with pytest.raises(dictcomm.PeerAbortedError, match="met an async one"):
-        group.all_gather(half, allow_pickle=True)
+def test_an_async_call_meets_a_blocking_one_that_confirms(comm, many):
+    half = fractions.Fraction(1, 2)
+
+    def gather(allow_pickle):
+        if comm.rank == 0:
+            return comm.all_gather(half, allow_pickle=True)
+        if comm.rank == 1:
+            return comm.all_gather(None, allow_pickle=allow_pickle)
+        return comm.all_gather_async(None, allow_pickle=True).get()
+
+    assert gather(True) == [half] + [None] * (comm.size - 1)
+    with all_fail(comm, InvalidArgumentError, [1], "all_gather #", "rank 0's value is a pickle"):
+        gather(False)
+
+
+def test_only_values_that_need_the_users_code_take_a_round_to_confirm(comm, many):
+    def cost(call):
+        before = comm.stats()
+        call()
+        after = comm.stats()
+        return after.calls - before.calls, after.rounds - before.rounds
+
+    _, rounds = cost(comm.barrier)
+    assert cost(lambda: comm.gather({1, 2}, allow_pickle=True)) == (1, rounds)
+    value = fractions.Fraction(1, 2) if comm.rank == 1 else None
+    assert cost(lambda: comm.gather(value, allow_pickle=True)) == (1, 2 * rounds)
+
+
+def test_an_interruption_while_confirming_ends_the_communicator(comm, last, many):
+    def build(_state):
+        if comm.rank == last:
+            raise KeyboardInterrupt
+
+    group, cls = comm.split(0), dictcomm.register(type("Slow", (), {}), vars, build)
+    with pytest.raises(KeyboardInterrupt if comm.rank == last else dictcomm.PeerAbortedError):
+        group.all_gather(cls())
+    with pytest.raises(dictcomm.PeerAbortedError, match="interrupted while it unpacked"):
+        group.barrier()

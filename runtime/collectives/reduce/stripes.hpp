@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include <dictcomm/detail/byte_stream.hpp>
+
 #include "runtime/collectives/reduce/note.hpp"
 #include "runtime/collectives/reduce/tensor_job.hpp"
 

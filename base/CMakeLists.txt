@@ -1,4 +1,5 @@
-add_library(dictcomm_base STATIC buffer_pool.cpp hash.cpp process.cpp)
+add_library(dictcomm_base STATIC buffer_pool.cpp hash.cpp limits.cpp process.cpp settings.cpp variables.cpp waiting.cpp)
+set_property(SOURCE limits.cpp settings.cpp variables.cpp PROPERTY COMPILE_OPTIONS ${DICTCOMM_COLD})
 target_link_libraries(dictcomm_base PUBLIC dictcomm_options PRIVATE dictcomm_xxhash)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_sources(dictcomm_base PRIVATE hash_avx2.cpp)

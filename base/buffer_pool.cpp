@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <new>
 
-#include <dictcomm/detail/block_cache.hpp>
+#include "base/block_cache.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -51,6 +51,13 @@ Buffer allocate_buffer(std::size_t size) {
   size = BlockCache::size_class(size);
   std::byte* idle = pool().take(size);
   return {idle != nullptr ? idle : map_pages(size), [size](std::byte* data) { pool().give({data, size}); }};
+}
+
+std::unique_ptr<std::byte[]> allocate_bytes(std::size_t size) {
+  std::unique_ptr<std::byte[]> bytes(new (std::nothrow) std::byte[size]);
+  if (bytes) return bytes;
+  pool().clear();
+  return std::unique_ptr<std::byte[]>(new std::byte[size]);
 }
 
 void set_host_pool_bytes(std::size_t bytes) { pool().set_cap(bytes); }

@@ -14,5 +14,6 @@ using Buffer = std::shared_ptr<std::byte>;
 Buffer allocate_buffer(std::size_t size);
 
 void set_host_pool_bytes(std::size_t bytes);
+void clear_host_pool();
 
 }  // namespace dictcomm::detail

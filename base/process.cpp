@@ -6,10 +6,12 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <fstream>
 #include <optional>
+#include <random>
 
 namespace dictcomm::detail {
 namespace {
@@ -35,6 +37,17 @@ std::optional<int> status_after_reaping(int handle) {
 }
 
 }  // namespace
+
+unsigned fork_count() {
+  static std::atomic<unsigned> forks = 0;
+  [[maybe_unused]] static const int kRegistered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks.load(std::memory_order_relaxed);
+}
+
+std::string random_token() {
+  std::random_device device;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", device(), device(), device(), device());
+}
 
 PeerProcess::PeerProcess(int socket) {
   ucred peer{};

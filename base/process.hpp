@@ -9,6 +9,12 @@
 
 namespace dictcomm::detail {
 
+/// Counts the forks that led to this process, from the first call on. A change means that this is a child.
+unsigned fork_count();
+
+/// 128 bits that nobody can guess, in hexadecimal.
+std::string random_token();
+
 /// The process at the other end of a local socket.
 class PeerProcess {
  public:

@@ -5,8 +5,7 @@
 #include <atomic>
 #include <cstring>
 
-#include <dictcomm/detail/copy.hpp>
-
+#include "base/copy.hpp"
 #include "bench/contender.hpp"
 
 namespace dictcomm::bench {

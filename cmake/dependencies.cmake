@@ -4,6 +4,7 @@ find_package(Threads REQUIRED)
 find_package(cereal REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
 
 # The public headers include Cereal. Unless the compiler finds it unaided, users get a folder that holds nothing else:
 # the one that it came from might put another MPI's mpi.h on their include path.

@@ -46,7 +46,7 @@ apt_install() {
 }
 
 get_conda_packages() {
-  local prefix=$deps_dir/build specs=('ucx>=1.22' 'openmpi>=5' cereal xxhash cli11 fmt)
+  local prefix=$deps_dir/build specs=('ucx>=1.22' 'openmpi>=5' cereal xxhash cli11 fmt nlohmann_json)
   # The solver takes UCX's CUDA 13 build unless told otherwise. Asking for 13 by name would hold Open MPI back at 4.
   if have nvcc && [[ $(nvcc --version) == *"release 12."* ]]; then specs+=(cuda-version=12); fi
   have "${CXX:-c++}" || specs+=(cxx-compiler)
@@ -65,7 +65,8 @@ get_conda_packages() {
 }
 
 get_apt_packages() {
-  local packages=(libucx-dev libpmix-dev libopenmpi-dev openmpi-bin libcereal-dev libxxhash-dev libcli11-dev libfmt-dev)
+  local packages=(libucx-dev libpmix-dev libopenmpi-dev openmpi-bin libcereal-dev libxxhash-dev libcli11-dev libfmt-dev
+    nlohmann-json3-dev)
   have "${CXX:-c++}" || packages+=(g++)
   have cmake || packages+=(cmake)
   have ninja || have make || packages+=(ninja-build)

@@ -34,7 +34,7 @@ class Submission {
     };
     try {
       if (!detail::any_tensor(dict, is_on_device)) return;
-      detail::Gpu& gpu = detail::Gpu::open(device.index());
+      detail::Gpu& gpu = detail::Gpu::open(device);
       detail::refuse_capture(gpu, stream);
       is_ready_ = detail::end_of(gpu.api(), stream);
     } catch (const Error& error) {

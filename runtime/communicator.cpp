@@ -1,13 +1,13 @@
 #include <dictcomm/communicator.hpp>
 
 #include "base/quarantine.hpp"
+#include "base/waiting.hpp"
 #include "runtime/collectives/broadcast_in_place.hpp"
 #include "runtime/collectives/gather_objects.hpp"
 #include "runtime/collectives/schema.hpp"
 #include "runtime/split.hpp"
 #include "runtime/state.hpp"
 #include "serialization/describe.hpp"
-#include "transports/bootstrap/interruption.hpp"
 
 namespace dictcomm {
 

@@ -7,8 +7,8 @@
 #include <variant>
 
 #include <dictcomm/concat.hpp>
-#include <dictcomm/detail/element.hpp>
 
+#include "base/element.hpp"
 #include "runtime/collectives/reduce/number.hpp"
 #include "runtime/device/tensor_moves.hpp"
 #include "serialization/describe.hpp"
@@ -34,7 +34,7 @@ Tensor copy_rows(std::span<const TensorRun> runs, DType dtype, const Shape& shap
   const Device device = on_device != runs.end() ? on_device->source->device() : Device();
   const Stream stream = options.stream;
   std::optional<Queue> queue;
-  if (!device.is_host()) queue.emplace(Gpu::open(device.index()), stream, wait_outside_call, options.allocator);
+  if (!device.is_host()) queue.emplace(Gpu::open(device), stream, wait_outside_call, options.allocator);
   const Memory memory = queue ? queue->result(element_count(shape).value_or(0) * item_size(dtype)) : nullptr;
   Tensor result = queue ? Tensor::view(memory.get(), dtype, shape, {}, device, memory) : Tensor::empty(dtype, shape);
   if (result.numel() == 0) return result;

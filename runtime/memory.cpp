@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "base/buffer_pool.hpp"
-#include "transports/bootstrap/memory_limit.hpp"
+#include "base/limits.hpp"
 #include "transports/cuda/gpu.hpp"
 
 namespace dictcomm {

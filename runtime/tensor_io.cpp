@@ -10,19 +10,24 @@ namespace {
 
 using detail::Gpu;
 
-// Serialization knows no devices, and reaches them through these. Setting them starts nothing.
-[[maybe_unused]] const bool kHooked = [] {
-  detail::device_hooks.allocate = [](std::size_t size, Device device) {
-    return Gpu::open(device.index()).result(size, detail::wait_outside_call);
-  };
-  detail::device_hooks.to_host = [](const Tensor& tensor) {
-    detail::Queue queue = detail::after_all_streams(tensor.device());
-    return detail::copy_tensors(queue, std::array{&tensor}, Device())[0];
-  };
-  return true;
-}();
+constexpr detail::DeviceMemory kCudaMemory{
+    .allocate = [](std::size_t size,
+                   Device device) { return Gpu::open(device).result(size, detail::wait_outside_call); },
+    .to_host =
+        [](const Tensor& tensor) {
+          detail::Queue queue = detail::after_all_streams(tensor.device());
+          return detail::copy_tensors(queue, std::array{&tensor}, Device())[0];
+        }};
 
 }  // namespace
+
+Device Device::cuda(int index) {
+  if (index < 0) throw Error(Errc::invalid_argument, "there is no CUDA device " + std::to_string(index));
+  Device device;
+  device.memory_ = &kCudaMemory;
+  device.index_ = index;
+  return device;
+}
 
 Tensor Tensor::to(Device target, Stream stream) const {
   if (device().is_host() && target.is_host()) {
@@ -36,7 +41,7 @@ Tensor Tensor::to(Device target, Stream stream) const {
     detail::after_all_streams(target);
     return detail::readable(*this).to(target);
   }
-  detail::Queue queue(Gpu::open((target.is_host() ? device() : target).index()), stream);
+  detail::Queue queue(Gpu::open(target.is_host() ? device() : target), stream);
   if (device().is_host())
     queue.drain();  // the stream may still be writing this memory, which the host is about to read
   return detail::copy_tensors(queue, std::array{this}, target)[0];

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include <dictcomm/codec.hpp>
-#include <dictcomm/detail/copy.hpp>
 
+#include "base/copy.hpp"
 #include "base/hash.hpp"
 #include "serialization/dict_storage.hpp"
 #include "serialization/frame.hpp"

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
-#include <dictcomm/detail/copy.hpp>
-
+#include "base/copy.hpp"
 #include "base/hash.hpp"
 #include "serialization/dict_storage.hpp"
 #include "serialization/frame.hpp"

@@ -3,8 +3,7 @@
 
 #include <ostream>
 
-#include <dictcomm/detail/element.hpp>
-
+#include "base/element.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/tensor_access.hpp"
 #include "serialization/value_access.hpp"

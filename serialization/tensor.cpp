@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
-#include <dictcomm/detail/copy.hpp>
-#include <dictcomm/detail/element.hpp>
 #include <dictcomm/tensor.hpp>
 
 #include "base/buffer_pool.hpp"
+#include "base/copy.hpp"
+#include "base/element.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/tensor_access.hpp"
 
@@ -14,12 +14,6 @@ namespace {
 using detail::describe;
 
 [[noreturn]] void refuse(const std::string& why) { throw Error(Errc::invalid_argument, why); }
-
-const detail::DeviceHooks& hooks() {
-  if (detail::device_hooks.to_host == nullptr)
-    refuse("device tensors need the runtime, which this program does not link");
-  return detail::device_hooks;
-}
 
 std::size_t checked_count(DType dtype, const Shape& shape) {
   if (static_cast<unsigned>(dtype) >= detail::kDTypeCount)
@@ -107,7 +101,7 @@ void detail::unpack(const std::byte* packed, const Tensor& tensor) {
 }
 
 Tensor detail::readable(const Tensor& tensor) {
-  if (!tensor.device().is_host()) return hooks().to_host(tensor);
+  if (!tensor.device().is_host()) return DeviceMemory::of(tensor.device()).to_host(tensor);
   if (tensor.is_contiguous()) return tensor;
   Tensor copy = Tensor::empty(tensor.dtype(), tensor.shape());
   pack(tensor, data_of(copy));
@@ -121,7 +115,8 @@ Tensor::Tensor() {
 
 Tensor Tensor::empty(DType dtype, const Shape& shape, Device device) {
   const std::size_t size = checked_count(dtype, shape) * item_size(dtype);
-  detail::Buffer buffer = device.is_host() ? detail::allocate_buffer(size) : hooks().allocate(size, device);
+  detail::Buffer buffer =
+      device.is_host() ? detail::allocate_buffer(size) : detail::DeviceMemory::of(device).allocate(size, device);
   std::byte* const data = buffer.get();
   return make_view(data, true, dtype, shape, {}, device, std::move(buffer));
 }

@@ -59,12 +59,13 @@ void for_each_run(const Tensor& tensor, Visit&& visit) {
 void pack(const Tensor& tensor, std::byte* packed);
 void unpack(const std::byte* packed, const Tensor& tensor);
 
-/// How this layer, which never touches a device, gets that done. The runtime sets them.
-struct DeviceHooks {
-  std::shared_ptr<std::byte> (*allocate)(std::size_t size, Device device) = nullptr;
-  Tensor (*to_host)(const Tensor& tensor) = nullptr;
+/// The memory of one kind of device. Each Device carries its own, so this layer need know none.
+struct DeviceMemory {
+  std::shared_ptr<std::byte> (*allocate)(std::size_t size, Device device);
+  Tensor (*to_host)(const Tensor& tensor);
+
+  static const DeviceMemory& of(Device device) { return *device.memory_; }
 };
-inline constinit DeviceHooks device_hooks;
 
 /// A contiguous host tensor with the same elements: the tensor itself, if it is one.
 Tensor readable(const Tensor& tensor);

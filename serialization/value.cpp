@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <memory>
 
-#include <dictcomm/detail/element.hpp>
 #include <dictcomm/value.hpp>
 
+#include "base/element.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/object.hpp"
 #include "serialization/stack.hpp"

@@ -52,7 +52,7 @@ class Move final : public Contender {
 struct Wire {
   Wire(const Rig& rig, DevicePath path)
       : exchange(detail::connect_world(rig.config(path))),
-        gpu(detail::Gpu::open(rig.device)),
+        gpu(detail::Gpu::open(Device::cuda(rig.device))),
         memory(gpu.scratch(kBytes, detail::wait_outside_call)) {
     if (rig.rank == 0) sends.push_back({1, {memory.get(), kBytes}, memory});
     if (rig.rank == 1) receives.push_back({0, {memory.get(), kBytes}, memory});

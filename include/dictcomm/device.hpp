@@ -9,22 +9,23 @@
 struct CUstream_st;  // what cudaStream_t points to
 
 namespace dictcomm {
+namespace detail {
+struct DeviceMemory;
+}
 
 /// Where a tensor's memory lies.
-class Device {
+class DICTCOMM_API Device {
  public:
   Device() = default;  ///< the host
-  static Device cuda(int index) {
-    if (index < 0) throw Error(Errc::invalid_argument, "there is no CUDA device " + std::to_string(index));
-    Device device;
-    device.index_ = index;
-    return device;
-  }
+  /// Throws `invalid_argument` for a negative index. It starts no driver.
+  static Device cuda(int index);
   bool is_host() const { return index_ < 0; }
   int index() const { return index_; }  ///< -1 for the host
-  friend bool operator==(Device, Device) = default;
+  friend bool operator==(Device a, Device b) { return a.index_ == b.index_; }
 
  private:
+  friend struct detail::DeviceMemory;
+  const detail::DeviceMemory* memory_ = nullptr;  // what allocates and reads its memory; none for the host
   int index_ = -1;
 };
 

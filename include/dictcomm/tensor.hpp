@@ -28,8 +28,8 @@ struct TensorState {
   void* data;
   std::size_t numel;
   DType dtype;
-  Device device;
   bool writable = true;
+  Device device;
   std::span<const std::int64_t> strides;  // none for a contiguous tensor
   Shape shape;
 };

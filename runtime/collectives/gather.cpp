@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include <dictcomm/detail/copy.hpp>
-
+#include "base/copy.hpp"
 #include "base/rank_list.hpp"
 #include "runtime/device/tensor_moves.hpp"
 #include "serialization/tensor_access.hpp"

@@ -6,8 +6,8 @@
 #include <iterator>
 #include <utility>
 
+#include "base/waiting.hpp"
 #include "serialization/describe.hpp"
-#include "transports/bootstrap/interruption.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -7,10 +7,10 @@
 
 #include <dictcomm/results.hpp>
 
+#include "base/waiting.hpp"
 #include "runtime/core/deadline.hpp"
 #include "runtime/core/schedule.hpp"
 #include "runtime/core/world.hpp"
-#include "transports/cuda/waiting.hpp"
 
 namespace dictcomm::detail {
 

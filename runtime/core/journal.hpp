@@ -6,8 +6,8 @@
 
 #include <dictcomm/results.hpp>
 
+#include "base/settings.hpp"
 #include "runtime/core/trace_file.hpp"
-#include "transports/bootstrap/settings.hpp"
 
 namespace dictcomm::detail {
 

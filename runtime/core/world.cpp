@@ -9,10 +9,10 @@
 #include <system_error>
 
 #include "base/rank_list.hpp"
+#include "base/waiting.hpp"
 #include "transports/bootstrap/bootstrap.hpp"
 #include "transports/bootstrap/card.hpp"
 #include "transports/bootstrap/host.hpp"
-#include "transports/bootstrap/interruption.hpp"
 #include "transports/ucx/net_devices.hpp"
 #include "transports/ucx/ucx_transport.hpp"
 

@@ -7,8 +7,8 @@
 
 #include <dictcomm/config.hpp>
 
+#include "base/settings.hpp"
 #include "runtime/core/journal.hpp"
-#include "transports/bootstrap/settings.hpp"
 #include "transports/membership/failure_detector.hpp"
 #include "transports/transport.hpp"
 #include "transports/ucx/ucx_options.hpp"

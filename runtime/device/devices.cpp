@@ -12,7 +12,7 @@ void Devices::bind_slowly(Device device) {
         fmt::format("a tensor is on cuda:{}, but this communicator uses cuda:{}; move it there, or set Config::device",
                     device.index(), bound));
   }
-  gpu_ = &Gpu::open(bound);
+  gpu_ = &Gpu::open(device);
 }
 
 Gpu* Devices::gpu() {
@@ -21,7 +21,7 @@ Gpu* Devices::gpu() {
   std::optional<int> index = group_.world().settings.device;
   if (!index && count != 0)
     index = (background_ != nullptr ? background_->device_ : current_device()).value_or(group_.world().seat % count);
-  if (index) gpu_ = &Gpu::open(*index);
+  if (index) gpu_ = &Gpu::open(Device::cuda(*index));
   return gpu_;
 }
 

@@ -5,8 +5,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "transports/bootstrap/cores.hpp"
-#include "transports/bootstrap/memory_limit.hpp"
+#include "base/limits.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -1,5 +1,5 @@
 // What the bootstrap works out before it opens a socket: settings, this process's place, and messages.
-#include "transports/bootstrap/settings.hpp"
+#include "base/settings.hpp"
 
 #include <gtest/gtest.h>
 
@@ -7,9 +7,9 @@
 
 #include <dictcomm/error.hpp>
 
+#include "base/limits.hpp"
 #include "tests/bootstrap/child.hpp"
 #include "transports/bootstrap/launchers.hpp"
-#include "transports/bootstrap/memory_limit.hpp"
 #include "transports/bootstrap/messages.hpp"
 
 namespace dictcomm::detail {
@@ -65,7 +65,7 @@ TEST(Settings, ComeFromConfigThenVariablesThenDefaults) {
   const Variables all{
       {"DICTCOMM_TIMEOUT", "7"},       {"DICTCOMM_CONNECT_TIMEOUT", "8"}, {"DICTCOMM_MAX_DEPTH", "9"},
       {"DICTCOMM_MAX_ENTRIES", "1e3"}, {"DICTCOMM_MAX_BYTES", "11"},      {"DICTCOMM_DIRECT_RANKS", "2"},
-      {"DICTCOMM_RIDE_BYTES", "0"},    {"DICTCOMM_PIECE_BYTES", "64"},    {"DICTCOMM_KEY_TABLE_SLOTS", "3"}};
+      {"DICTCOMM_EAGER_BYTES", "0"},   {"DICTCOMM_CHUNK_BYTES", "64"},    {"DICTCOMM_KEY_TABLE_SLOTS", "3"}};
   const auto numbers = [](const Settings& read) {
     const SharedSettings& s = read.shared;
     return std::vector<std::uint64_t>{static_cast<std::uint64_t>(read.timeout.count()),
@@ -114,7 +114,7 @@ TEST(Settings, ABadOneIsNamed) {
       {"DICTCOMM_MAX_BYTES", {"0", "-1", "1,5G", "18446744073709551616", "99999999TiB", "30s"}},
       {"DICTCOMM_MAX_DEPTH", {"0", "1.5", "4k"}},
       {"DICTCOMM_DIRECT_RANKS", {"0", "9"}},
-      {"DICTCOMM_PIECE_BYTES", {"63", "513MiB"}},
+      {"DICTCOMM_CHUNK_BYTES", {"63", "513MiB"}},
       {"DICTCOMM_KEY_TABLE_SLOTS", {"0"}}};
   for (const auto& entry : bad) {
     for (const std::string& text : entry.second) {

@@ -7,9 +7,9 @@
 #include <atomic>
 #include <thread>
 
+#include "base/limits.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/processes.hpp"
-#include "transports/bootstrap/cores.hpp"
 
 namespace {
 std::atomic<bool> next_accept_is_slow = false;

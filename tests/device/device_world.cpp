@@ -88,7 +88,7 @@ Device own_device() {
   return kOwn;
 }
 
-detail::Accelerator& api(Device device) { return detail::Gpu::open(device.index()).api(); }
+detail::Accelerator& api(Device device) { return detail::Gpu::open(device).api(); }
 
 bool can_go_direct() {
   static const bool kCan = [] {

@@ -9,7 +9,7 @@ using stand_in::LinkFault;
 using Kind = LinkFault::Kind;
 
 // With these, the probe's largest message lies between the two sizes, and every payload's is above both.
-const Variables kVariables{{"DICTCOMM_RIDE_BYTES", "0"}, {"DICTCOMM_PIECE_BYTES", "16384"}};
+const Variables kVariables{{"DICTCOMM_EAGER_BYTES", "0"}, {"DICTCOMM_CHUNK_BYTES", "16384"}};
 constexpr std::size_t kSeenByProbe = 32 << 10;
 constexpr std::size_t kMissedByProbe = 96 << 10;
 int payload_count() { return 32'000 * size(); }

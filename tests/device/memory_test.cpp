@@ -11,7 +11,7 @@ TEST(Arena, GrowingGathersMapNothingMore) {
   NEEDS_STAND_IN();
   NEEDS_DIRECT_PATH();
   const std::int64_t mapped_before = counts().mapped_bytes;
-  Group group(Variables{{"DICTCOMM_PIECE_BYTES", "16384"}});
+  Group group(Variables{{"DICTCOMM_CHUNK_BYTES", "16384"}});
   expect_gather_right(group.comm, 4000);
   const stand_in::Counts first = counts();
   for (int count = 4000, step = 0; step < 40; ++step) expect_gather_right(group.comm, count += count / 7);
@@ -152,7 +152,7 @@ stand_in::Settings leave_allocations(int count) {
 /// dict as it was and the communicator sound; or else be right.
 void expect_recovery(const Dict& given, const Dict& host, const std::function<Value(Communicator&, Dict&)>& call,
                      const Value& expected) {
-  Group group({{"DICTCOMM_PIECE_BYTES", "4096"}}, {.device = own_device().index()});
+  Group group({{"DICTCOMM_CHUNK_BYTES", "4096"}}, {.device = own_device().index()});
   Dict dict = on_device(given);
   for (const auto& [key, value] : host) dict[key] = value;
   const Value before = decode(encode(dict));
@@ -232,7 +232,7 @@ TEST(OutOfMemory, ASmallReductionIsSafeFromItInOneRound) {
 TEST(OutOfMemory, WithoutAnArenaTheRanksStageAndSayWhy) {
   NEEDS_STAND_IN();
   NEEDS_DIRECT_PATH();
-  Group group(Variables{{"DICTCOMM_PIECE_BYTES", "7168"}});  // for an arena of a size that none has had
+  Group group(Variables{{"DICTCOMM_CHUNK_BYTES", "7168"}});  // for an arena of a size that none has had
   const Dict dict{{"x", on_device(ramp(5000, rank()))}};
   {
     const StandInScope scope(leave_allocations(1));  // the probe's

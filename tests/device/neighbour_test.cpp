@@ -180,7 +180,7 @@ TEST(Neighbour, AStreamUnderCaptureIsRefusedAndItsGraphUnharmed) {
     Dict dict{{"x", on_device(ramp(count, rank()))}};
     const Dict others = is_last() ? Dict() : dict;
     // On an old driver, a thread may still be about to wait for the device on behalf of dropped results.
-    detail::wait_outside_call([] { return detail::Gpu::open(own_device().index()).collect(); });
+    detail::wait_outside_call([] { return detail::Gpu::open(own_device()).collect(); });
     if (is_last()) DRIVER(cuStreamBeginCapture)(stream.handle, CU_STREAM_CAPTURE_MODE_GLOBAL);
     const auto expect_refused = [&](const std::function<void()>& call) {
       EXPECT_ALL_FAIL(call(), Errc::invalid_argument, last, "captured into a CUDA graph");

@@ -47,7 +47,7 @@ TEST(Paths, DirectIsChosenOnlyWhereItIsFaster) {
   NEEDS_DIRECT_PATH();
   const auto choice = [](const stand_in::Settings& speeds, DevicePath path) {
     const StandInScope scope(speeds);
-    Group group({{"DICTCOMM_DIRECT_SPEED", ""}, {"DICTCOMM_PIECE_BYTES", "4096"}}, {.device_path = path});
+    Group group({{"DICTCOMM_DIRECT_SPEED", ""}, {"DICTCOMM_CHUNK_BYTES", "4096"}}, {.device_path = path});
     expect_gather_right(group.comm, 3000);
     EXPECT_TRUE(group.warnings.empty());
     return path_to_next(group.comm);
@@ -63,7 +63,7 @@ TEST(Paths, ADirectPathThatIsSlowToStartCarriesOnlyLargePayloads) {
   NEEDS_DIRECT_PATH();
   // Staging takes 6 ms for the probe's 2 KiB, and about 200 ms for its 62 KiB.
   const StandInScope scope({.host_link_speed = 600e3, .peer_link_latency = 0.04});
-  Group group({{"DICTCOMM_DIRECT_SPEED", ""}, {"DICTCOMM_PIECE_BYTES", "8192"}, {"DICTCOMM_RIDE_BYTES", "0"}});
+  Group group({{"DICTCOMM_DIRECT_SPEED", ""}, {"DICTCOMM_CHUNK_BYTES", "8192"}, {"DICTCOMM_EAGER_BYTES", "0"}});
   expect_gather_right(group.comm, 4);
   for (const int count : {1000, 6000}) {
     const std::int64_t before = counts().ipc_bytes;
@@ -90,7 +90,7 @@ TEST(Paths, AReceiverNeedsNothingOfASenderThatHasReturned) {
        {std::pair{"all", "0"}, {"tcp,cuda_copy", "0"}, {"tcp,cuda_copy", "inf"}}) {
     const ScopedVariables scope(
         {{"UCX_TLS", transports}, {"UCX_RNDV_THRESH", threshold}, {"UCX_TCP_SNDBUF", "8k"}, {"UCX_TCP_RCVBUF", "8k"}});
-    Group group({{"DICTCOMM_PIECE_BYTES", "16384"}},
+    Group group({{"DICTCOMM_CHUNK_BYTES", "16384"}},
                 {.device_path = DevicePath::direct, .device_timeout = std::chrono::seconds(5)});
     for (const int count : {3000, 30'000}) {
       const Dict received = group.comm.broadcast({{"x", on_device(ramp(count, rank()))}}, 0);

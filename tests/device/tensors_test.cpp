@@ -1,7 +1,7 @@
 // Device tensors outside collectives, their streams, and which device is used.
+#include "base/settings.hpp"
 #include "tests/device/device_world.hpp"
 #include "tests/support/random_values.hpp"
-#include "transports/bootstrap/settings.hpp"
 #include "transports/cuda/gpu.hpp"
 
 namespace dictcomm::test {
@@ -122,7 +122,7 @@ TEST(DeviceStreams, ReadsWaitForPendingWork) {
 TEST(DeviceStreams, AnUploadWaitsForTheStreamThatFillsItsSource) {
   const Tensor host = ramp(1000, rank());
   const LateTensor late(host);
-  const detail::Memory pinned = detail::Gpu::open(own_device().index()).pinned(host.byte_size());
+  const detail::Memory pinned = detail::Gpu::open(own_device()).pinned(host.byte_size());
   std::memset(pinned.get(), 0, host.byte_size());
   api().copy(pinned.get(), late.dict().at("x").as<Tensor>().raw_data(), host.byte_size(), late.stream());
   EXPECT_ON_DEVICE(Tensor::view(pinned.get(), host.dtype(), host.shape()).to(own_device(), late.stream()), host);
@@ -213,7 +213,7 @@ TEST(DeviceChoice, ARankWithoutOneGetsItsResultsOnTheHost) {
   constexpr int kCount = 20'000;
   const Device here = is_last() ? Device() : own_device();
   for (const bool tcp : {false, true}) {
-    Variables variables{{"DICTCOMM_PIECE_BYTES", "2048"}};
+    Variables variables{{"DICTCOMM_CHUNK_BYTES", "2048"}};
     if (tcp) variables["UCX_TLS"] = "tcp";
     Group group(variables, {.device_path = tcp ? DevicePath::staged : DevicePath::automatic});
     const Dict host{{"x", ramp(kCount, rank())}};

@@ -2,10 +2,10 @@
 #include <cstdlib>
 #include <string>
 
+#include "base/settings.hpp"
 #include "tests/fuzz/targets.hpp"
 #include "transports/bootstrap/address.hpp"
 #include "transports/bootstrap/messages.hpp"
-#include "transports/bootstrap/settings.hpp"
 #include "transports/membership/messages.hpp"
 
 namespace dictcomm::fuzz {
@@ -18,7 +18,7 @@ enum class Mode : std::uint8_t { meeting, control, meeting_point, setting };
 
 constexpr int kWorldSize = 300;
 constexpr const char* kVariables[] = {"DICTCOMM_TIMEOUT", "DICTCOMM_MAX_BYTES",   "DICTCOMM_MAX_DEPTH",
-                                      "DICTCOMM_DEVICE",  "DICTCOMM_DEVICE_PATH", "DICTCOMM_PIECE_BYTES"};
+                                      "DICTCOMM_DEVICE",  "DICTCOMM_DEVICE_PATH", "DICTCOMM_CHUNK_BYTES"};
 
 void read_meeting(ByteView bytes) {
   while (const auto parsed = meeting::parse_message(bytes, UINT64_MAX)) {

@@ -10,11 +10,9 @@ add_executable(dictcomm_cli
   stand_in.cpp
   supervisor.cpp
   ${PROJECT_SOURCE_DIR}/transports/bootstrap/address.cpp
-  ${PROJECT_SOURCE_DIR}/transports/bootstrap/interruption.cpp
   ${PROJECT_SOURCE_DIR}/transports/bootstrap/messages.cpp
-  ${PROJECT_SOURCE_DIR}/transports/bootstrap/socket.cpp
-  ${PROJECT_SOURCE_DIR}/transports/bootstrap/variables.cpp)
-target_link_libraries(dictcomm_cli PRIVATE dictcomm_options CLI11::CLI11)
+  ${PROJECT_SOURCE_DIR}/transports/bootstrap/socket.cpp)
+target_link_libraries(dictcomm_cli PRIVATE dictcomm_base CLI11::CLI11)
 target_compile_definitions(dictcomm_cli PRIVATE DICTCOMM_VERSION="${PROJECT_VERSION}")
 set_target_properties(dictcomm_cli PROPERTIES OUTPUT_NAME dictcomm)
 

@@ -10,10 +10,10 @@
 #include <fstream>
 #include <system_error>
 
+#include "base/variables.hpp"
 #include "tools/launcher/run.hpp"
 #include "transports/bootstrap/address.hpp"
 #include "transports/bootstrap/messages.hpp"
-#include "transports/bootstrap/variables.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -11,11 +11,11 @@
 #include <cstring>
 #include <map>
 
+#include "base/process.hpp"
 #include "base/rank_list.hpp"
 #include "tools/launcher/processes.hpp"
 #include "tools/launcher/rank_output.hpp"
 #include "tools/launcher/stand_in.hpp"
-#include "transports/bootstrap/token.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -3,23 +3,16 @@ target_sources(dictcomm_transports PRIVATE
   ancestry.cpp
   bootstrap.cpp
   card.cpp
-  cgroup.cpp
-  connect_wait.cpp
-  cores.cpp
   host.cpp
-  interruption.cpp
   invitation.cpp
   launchers.cpp
   listeners.cpp
-  memory_limit.cpp
   messages.cpp
   nesting.cpp
   pmi.cpp
   rendezvous_hub.cpp
   rendezvous_spoke.cpp
-  settings.cpp
-  socket.cpp
-  variables.cpp)
+  socket.cpp)
 
 # Only the header is needed to build. The library is loaded by the jobs that use it.
 option(DICTCOMM_PMIX "Meet between hosts through PMIx, where pmix.h is found" ON)

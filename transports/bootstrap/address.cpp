@@ -10,7 +10,7 @@
 
 #include <dictcomm/error.hpp>
 
-#include "transports/bootstrap/variables.hpp"
+#include "base/variables.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "transports/bootstrap/variables.hpp"
+#include "base/variables.hpp"
 
 namespace dictcomm::detail {
 namespace {

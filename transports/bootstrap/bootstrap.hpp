@@ -7,8 +7,8 @@
 
 #include <dictcomm/config.hpp>
 
+#include "base/settings.hpp"
 #include "transports/bootstrap/address.hpp"
-#include "transports/bootstrap/settings.hpp"
 
 namespace dictcomm::detail {
 

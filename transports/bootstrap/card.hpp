@@ -6,8 +6,8 @@
 #include <dictcomm/bytes.hpp>
 #include <dictcomm/detail/byte_stream.hpp>
 
-#include "transports/bootstrap/cores.hpp"
-#include "transports/bootstrap/settings.hpp"
+#include "base/limits.hpp"
+#include "base/settings.hpp"
 
 namespace dictcomm::detail {
 

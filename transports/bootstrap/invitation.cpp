@@ -13,13 +13,12 @@
 #include <dictcomm/error.hpp>
 
 #include "base/process.hpp"
+#include "base/waiting.hpp"
 #include "transports/bootstrap/host.hpp"
-#include "transports/bootstrap/interruption.hpp"
 #include "transports/bootstrap/pmi.hpp"
 #include "transports/bootstrap/pmix.hpp"
 #include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/socket.hpp"
-#include "transports/bootstrap/token.hpp"
 
 namespace dictcomm::detail {
 namespace {

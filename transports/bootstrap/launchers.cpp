@@ -9,13 +9,13 @@
 
 #include <dictcomm/error.hpp>
 
+#include "base/variables.hpp"
 #include "transports/bootstrap/ancestry.hpp"
 #include "transports/bootstrap/host.hpp"
 #include "transports/bootstrap/messages.hpp"
 #include "transports/bootstrap/nesting.hpp"
 #include "transports/bootstrap/pmi.hpp"
 #include "transports/bootstrap/pmix.hpp"
-#include "transports/bootstrap/variables.hpp"
 
 namespace dictcomm::detail {
 namespace {

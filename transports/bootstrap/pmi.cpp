@@ -14,11 +14,11 @@
 
 #include <dictcomm/error.hpp>
 
+#include "base/variables.hpp"
+#include "base/waiting.hpp"
 #include "transports/bootstrap/ancestry.hpp"
-#include "transports/bootstrap/interruption.hpp"
 #include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/socket.hpp"
-#include "transports/bootstrap/variables.hpp"
 
 namespace dictcomm::detail::pmi {
 namespace {

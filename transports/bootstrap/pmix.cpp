@@ -13,7 +13,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "transports/bootstrap/variables.hpp"
+#include "base/variables.hpp"
 
 namespace dictcomm::detail::pmix {
 namespace {

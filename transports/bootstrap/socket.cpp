@@ -9,7 +9,7 @@
 #include <climits>
 #include <system_error>
 
-#include "transports/bootstrap/interruption.hpp"
+#include "base/waiting.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "base/waiting.hpp"
 #include "transports/cuda/accelerator.hpp"
 #include "transports/cuda/cuda_driver.hpp"
-#include "transports/cuda/waiting.hpp"
 
 // What nvcc has made of cuda_kernels.cu.
 __asm__(

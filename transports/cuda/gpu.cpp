@@ -6,8 +6,8 @@
 #include <map>
 #include <mutex>
 
+#include "base/process.hpp"
 #include "base/quarantine.hpp"
-#include "transports/membership/failure_detector.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -57,7 +57,8 @@ void Gpu::set_pool_bytes(std::size_t bytes) {
   }
 }
 
-Gpu& Gpu::open(int index) {
+Gpu& Gpu::open(Device device) {
+  const int index = device.index();
   const std::lock_guard lock(registry().mutex);
   Gpu*& gpu = registry().opened[index];
   if (gpu != nullptr) return *gpu;
@@ -65,14 +66,14 @@ Gpu& Gpu::open(int index) {
     throw Error(Errc::invalid_argument, fmt::format("there is no cuda:{} among this process's {} devices ({})", index,
                                                     count, describe_devices()));
   }
-  gpu = new Gpu(index, registry().pool_bytes);
+  gpu = new Gpu(device, registry().pool_bytes);
   return *gpu;
 }
 
-Gpu::Gpu(int index, std::size_t pool_bytes)
+Gpu::Gpu(Device device, std::size_t pool_bytes)
     : forks_(fork_count()),
-      device_(Device::cuda(index)),
-      api_(open_device(index)),
+      device_(device),
+      api_(open_device(device.index())),
       scratch_(pool_bytes, [this](BlockCache::Block block) { api_->free(block.data(), memory_stream_.get()); }),
       deferred_(*api_, pool_bytes) {}
 

@@ -5,8 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include <dictcomm/detail/block_cache.hpp>
-
+#include "base/block_cache.hpp"
 #include "transports/cuda/deferred_frees.hpp"
 
 namespace dictcomm::detail {
@@ -18,7 +17,7 @@ class Gpu {
   static constexpr std::size_t kPoolBytes = std::size_t{512} << 20;  ///< until it is set
 
   /// Throws `invalid_argument` if there is no such device.
-  static Gpu& open(int index);
+  static Gpu& open(Device device);
   /// Those that this process has opened, and not its parent.
   static std::vector<Gpu*> opened();
   /// For each device, the most idle scratch memory; and the most that dropped results hold before they are collected.
@@ -52,7 +51,7 @@ class Gpu {
   Memory hand_over(Memory memory, std::size_t size);
 
  private:
-  Gpu(int index, std::size_t pool_bytes);
+  Gpu(Device device, std::size_t pool_bytes);
   void make_room(const Waiter& waiter);
   Memory ask(const DeviceAllocator& allocator, std::size_t size, Stream stream) const;
 

@@ -2,8 +2,8 @@
 #include <cstddef>
 #include <memory>
 
+#include "base/waiting.hpp"
 #include "transports/cuda/accelerator.hpp"
-#include "transports/cuda/waiting.hpp"
 
 namespace dictcomm::detail {
 

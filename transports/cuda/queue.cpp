@@ -256,7 +256,7 @@ void Queue::finish() {
 }
 
 Queue after_all_streams(Device device) {
-  Gpu& gpu = Gpu::open(device.index());
+  Gpu& gpu = Gpu::open(device);
   wait_outside_call(end_of_all_streams(gpu.api()));
   return {gpu, Stream()};
 }

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <dictcomm/detail/arithmetic.hpp>
+#include "base/arithmetic.hpp"
 
 namespace dictcomm::detail {
 

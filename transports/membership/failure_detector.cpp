@@ -28,8 +28,6 @@ constexpr auto kSameMoment = 40ms;
 constexpr auto kLongestRollCall = 1s;  // a stopped rank never answers
 constexpr auto kRollCallDial = 300ms;
 
-std::atomic<unsigned> forks = 0;
-
 }  // namespace
 
 /// All the watches of this process, and the one lock that they share: they are idle nearly always, and a fork must
@@ -46,7 +44,6 @@ struct FailureDetectors {
 
   /// A child that kept its copies of the sockets would hide its parent's death.
   void forget_in_child() {
-    ++forks;
     for (FailureDetector* detector : std::exchange(all, {})) {
       detector->neighbours_.clear();
       detector->listener_.sockets().clear();
@@ -68,11 +65,6 @@ struct FailureDetectors {
   std::mutex mutex;
   std::vector<FailureDetector*> all;
 };
-
-unsigned fork_count() {
-  FailureDetectors::get();
-  return forks.load(std::memory_order_relaxed);
-}
 
 FailureDetector::FailureDetector(Bootstrap& bootstrap, const std::vector<int>& hosts, std::vector<std::string> names,
                                  Clock::time_point deadline)

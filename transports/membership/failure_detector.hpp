@@ -16,9 +16,6 @@
 
 namespace dictcomm::detail {
 
-/// Counts the forks that led to this process, from the first call on. A change means that this is a child.
-unsigned fork_count();
-
 /// Tells a rank that another has died, aborted or left, and which ranks are holding a call up.
 ///
 /// Each rank keeps sockets to those a power of two away, and one quiet thread passes news along them, so no rank is

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include <dictcomm/detail/byte_stream.hpp>
-#include <dictcomm/detail/copy.hpp>
 
+#include "base/copy.hpp"
 #include "base/scratch.hpp"
 #include "transports/shm/mailbox.hpp"
 

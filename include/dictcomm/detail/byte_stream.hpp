@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
-#include <new>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,16 +32,8 @@ inline std::byte* write_count(std::byte* next, std::uint64_t count) {
   return next + 1;
 }
 
-/// Frees the idle buffers of the library, which a program of the launcher's kind does not link.
-[[gnu::weak]] DICTCOMM_API void clear_host_pool();
-
-/// Not cleared. Idle buffers give way before this throws std::bad_alloc.
-inline std::unique_ptr<std::byte[]> allocate_bytes(std::size_t size) {
-  std::unique_ptr<std::byte[]> bytes(new (std::nothrow) std::byte[size]);
-  if (bytes) return bytes;
-  if (clear_host_pool != nullptr) clear_host_pool();
-  return std::unique_ptr<std::byte[]>(new std::byte[size]);
-}
+/// Not cleared. The library's idle buffers give way before this throws std::bad_alloc.
+DICTCOMM_API std::unique_ptr<std::byte[]> allocate_bytes(std::size_t size);
 
 /// Appends to a growing buffer that can be used again.
 class ByteWriter {

@@ -2,7 +2,7 @@
 #include <cstddef>
 #include <span>
 
-#include <dictcomm/detail/arithmetic.hpp>
+#include "base/arithmetic.hpp"
 
 namespace dictcomm::detail {
 

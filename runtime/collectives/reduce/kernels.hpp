@@ -1,8 +1,7 @@
 #pragma once
 #include <cstddef>
 
-#include <dictcomm/detail/arithmetic.hpp>
-
+#include "base/arithmetic.hpp"
 #include "runtime/collectives/reduce/fused_sum.hpp"
 
 namespace dictcomm::detail {

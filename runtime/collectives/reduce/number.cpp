@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include <dictcomm/detail/arithmetic.hpp>
+#include "base/arithmetic.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -2,7 +2,7 @@
 // Single numbers, which ranks may give in different types.
 #include <cstdint>
 
-#include <dictcomm/detail/element.hpp>
+#include "base/element.hpp"
 
 namespace dictcomm::detail {
 

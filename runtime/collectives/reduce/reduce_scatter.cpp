@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include <dictcomm/detail/copy.hpp>
+#include "base/copy.hpp"
 
 namespace dictcomm::detail {
 

@@ -6,10 +6,10 @@
 
 #include <dictcomm/options.hpp>
 
+#include "base/settings.hpp"
 #include "runtime/collectives/reduce/key_table.hpp"
 #include "runtime/collectives/reduce/note.hpp"
 #include "runtime/device/devices.hpp"
-#include "transports/bootstrap/settings.hpp"
 
 namespace dictcomm::detail {
 

@@ -3,8 +3,7 @@
 #include <span>
 #include <vector>
 
-#include <dictcomm/detail/arithmetic.hpp>
-
+#include "base/arithmetic.hpp"
 #include "runtime/collectives/reduce/key_table.hpp"
 #include "runtime/collectives/reduce/note.hpp"
 #include "runtime/core/group.hpp"

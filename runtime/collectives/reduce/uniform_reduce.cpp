@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include <dictcomm/detail/copy.hpp>
-
+#include "base/copy.hpp"
 #include "serialization/dict_storage.hpp"
 #include "serialization/tensor_access.hpp"
 

@@ -4,8 +4,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <dictcomm/detail/element.hpp>
 #include <dictcomm/op.hpp>
+
+#include "base/element.hpp"
 
 namespace dictcomm::detail {
 

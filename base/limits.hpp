@@ -1,3 +1,4 @@
+// How much of its host a process may use. `root` goes in front of /proc and /sys.
 #pragma once
 #include <cstdint>
 #include <span>
@@ -5,6 +6,9 @@
 #include <vector>
 
 namespace dictcomm::detail {
+
+/// In bytes: the least of the host's memory and the limits of its cgroup (version 1 or 2) and that cgroup's ancestors.
+std::uint64_t memory_limit(const std::string& root = "");
 
 /// The processor time that a cgroup gives to all the processes in it.
 struct CpuQuota {
@@ -18,7 +22,7 @@ struct Cores {
   std::vector<CpuQuota> quotas{};
 };
 
-/// Those of the calling thread. `root` goes in front of /proc and /sys.
+/// Those of the calling thread.
 Cores own_cores(const std::string& root = "");
 
 /// Whether some of a host's ranks must take turns: they are more than the cores that they are confined to, or than a

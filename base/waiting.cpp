@@ -1,31 +1,39 @@
-#include "transports/cuda/waiting.hpp"
+#include "base/waiting.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <future>
-#include <optional>
 #include <thread>
+#include <utility>
 
+#include <dictcomm/detail/connect_wait.hpp>
 #include <dictcomm/error.hpp>
 
 #include "base/process.hpp"
 #include "base/quarantine.hpp"
-#include "transports/bootstrap/settings.hpp"
+#include "base/settings.hpp"
 
 namespace dictcomm::detail {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-void poll_until(const Condition& done, const std::function<void(Clock::time_point)>& check) {
+namespace {
+
+thread_local Interruption* current = nullptr;
+
+}  // namespace
+
+void poll_until(const Condition& done, const std::function<void(Clock::time_point)>& check,
+                std::chrono::milliseconds longest_pause) {
   const Clock::time_point start = Clock::now();
   while (!done()) {
     const Clock::time_point now = Clock::now();
     check(now);
-    // A device has no descriptor to sleep on. Each pause is a small part of the time waited so far.
+    // There is no descriptor to sleep on. Each pause is a small part of the time waited so far.
     now - start < 1ms ? std::this_thread::yield()
-                      : std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 32, 5ms));
+                      : std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 32, longest_pause));
   }
 }
 
@@ -64,6 +72,35 @@ Condition run_aside(std::function<void()> work) noexcept {
     outcome.get();
     return true;
   };
+}
+
+Interruption::Interruption(const std::function<bool()>& interrupted)
+    : interrupted_(interrupted), outer_(std::exchange(current, this)), next_(Clock::now() + kInterruptionPeriod) {}
+
+Interruption::~Interruption() { current = outer_; }
+
+Clock::time_point Interruption::check(Clock::time_point deadline) {
+  if (current == nullptr || !current->interrupted_) return deadline;
+  if (!current->has_fired_ && Clock::now() >= current->next_) {
+    current->has_fired_ = current->interrupted_();
+    current->next_ = Clock::now() + kInterruptionPeriod;
+  }
+  if (current->has_fired_) throw Error(Errc::bootstrap, "connect() was interrupted");
+  return std::min(deadline, current->next_);
+}
+
+Clock::time_point connect_deadline(const Config& config) { return deadline_in(read_settings(config).connect_timeout); }
+
+bool wait_in_connect(const std::function<bool()>& is_done, Clock::time_point deadline) {
+  bool has_ended = false;
+  const auto is_over = [&] {
+    has_ended = is_done();
+    if (!has_ended) Interruption::check(deadline);
+    return has_ended || Clock::now() >= deadline;
+  };
+  poll_until(
+      is_over, [](Clock::time_point /*now*/) {}, 1ms);  // MPI moves data only while it is being asked
+  return has_ended;
 }
 
 }  // namespace dictcomm::detail

@@ -1,4 +1,4 @@
-#include "transports/bootstrap/settings.hpp"
+#include "base/settings.hpp"
 
 #include <fmt/format.h>
 #include <strings.h>
@@ -8,8 +8,8 @@
 
 #include <dictcomm/error.hpp>
 
-#include "transports/bootstrap/memory_limit.hpp"
-#include "transports/bootstrap/variables.hpp"
+#include "base/limits.hpp"
+#include "base/variables.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -113,8 +113,11 @@ Settings read_settings(const Config& config) {
 
   shared.direct_ranks = read_number("DICTCOMM_DIRECT_RANKS", kCount, 1, 8).value_or(shared.direct_ranks);
   shared.mapped_ranks = read_number("DICTCOMM_MAPPED_RANKS", kCount, 0, 64).value_or(shared.mapped_ranks);
-  shared.eager_bytes = read_number("DICTCOMM_RIDE_BYTES", kBytes, 0).value_or(shared.eager_bytes);
-  shared.chunk_bytes = read_number("DICTCOMM_PIECE_BYTES", kBytes, 64, 512 << 20).value_or(shared.chunk_bytes);
+  const auto either = [](const char* name, const char* alias) { return variable(name).empty() ? alias : name; };
+  shared.eager_bytes =
+      read_number(either("DICTCOMM_EAGER_BYTES", "DICTCOMM_RIDE_BYTES"), kBytes, 0).value_or(shared.eager_bytes);
+  shared.chunk_bytes = read_number(either("DICTCOMM_CHUNK_BYTES", "DICTCOMM_PIECE_BYTES"), kBytes, 64, 512 << 20)
+                           .value_or(shared.chunk_bytes);
   shared.key_table_slots = read_number("DICTCOMM_KEY_TABLE_SLOTS", kCount, 1).value_or(shared.key_table_slots);
   shared.direct_speed = read_number("DICTCOMM_DIRECT_SPEED", kCount, 0).value_or(shared.direct_speed);
   return settings;

@@ -14,14 +14,14 @@ struct SharedSettings {
   std::uint64_t max_bytes = 0;
   DevicePath device_path = DevicePath::automatic;
 
-  // Thresholds between algorithms. They never change a result, and tests lower them to reach every algorithm.
-  std::uint64_t direct_ranks = 8;       // DICTCOMM_DIRECT_RANKS, 1 to 8: larger worlds use logarithmic rounds
-  std::uint64_t mapped_ranks = 16;      // DICTCOMM_MAPPED_RANKS, 0 to 64: larger worlds on one host use UCX's messages
-  std::uint64_t eager_bytes = 8 << 10;  // DICTCOMM_RIDE_BYTES, 0 up: a payload this small rides with the header
-  std::uint64_t chunk_bytes = 1 << 20;  // DICTCOMM_PIECE_BYTES, 64 to 512 MiB: the unit of a large transfer
-  std::uint64_t key_table_slots = 1 << 16;  // DICTCOMM_KEY_TABLE_SLOTS, 1 up: a larger key table starts afresh
-  std::uint64_t direct_speed =
-      100;  // DICTCOMM_DIRECT_SPEED, 0 up: the percentage of staging's that a direct path needs
+  // Thresholds between algorithms, each from the DICTCOMM_* variable of its name. They never change a result, and
+  // tests lower them to reach every algorithm.
+  std::uint64_t direct_ranks = 8;           // 1 to 8: larger worlds use logarithmic rounds
+  std::uint64_t mapped_ranks = 16;          // 0 to 64: larger worlds on one host use UCX's messages
+  std::uint64_t eager_bytes = 8 << 10;      // a payload this small goes with the header
+  std::uint64_t chunk_bytes = 1 << 20;      // 64 to 512 MiB: the unit of a large transfer
+  std::uint64_t key_table_slots = 1 << 16;  // 1 up: a larger key table starts afresh
+  std::uint64_t direct_speed = 100;         // the percentage of staging's that a direct path needs
 };
 
 /// A Config with every gap filled from its variable or its default.

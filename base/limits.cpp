@@ -1,7 +1,9 @@
-#include "transports/bootstrap/cores.hpp"
+#include "base/limits.hpp"
 
+#include <fmt/format.h>
 #include <sched.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -9,14 +11,35 @@
 #include <map>
 #include <set>
 
-#include "transports/bootstrap/cgroup.hpp"
-
 namespace dictcomm::detail {
 namespace {
 
 using Mask = std::vector<std::uint64_t>;
 
 constexpr std::size_t kMostCores = 8192;  // that Linux can be built for
+
+struct Cgroup {
+  std::string folder;  ///< with a slash at its end
+  bool is_version_2;
+};
+
+/// This process's cgroups for a controller such as "cpu", and their ancestors. A container often has only the tail of
+/// a path mounted, so a folder may not exist.
+std::vector<Cgroup> enclosing_cgroups(std::string_view controller, const std::string& root) {
+  std::vector<Cgroup> found;
+  std::ifstream in(root + "/proc/self/cgroup");
+  for (std::string id, controllers, path;
+       std::getline(in, id, ':') && std::getline(in, controllers, ':') && std::getline(in, path);) {
+    const bool is_version_2 = controllers.empty();
+    if (!is_version_2 && (',' + controllers + ',').find(fmt::format(",{},", controller)) == std::string::npos) continue;
+    const std::string mount = fmt::format("{}/sys/fs/cgroup/{}", root, is_version_2 ? "" : controller);
+    if (!path.ends_with('/')) path += '/';
+    for (std::size_t slash = path.find('/'); slash != std::string::npos; slash = path.find('/', slash + 1)) {
+      found.push_back({mount + path.substr(0, slash + 1), is_version_2});
+    }
+  }
+  return found;
+}
 
 Mask own_affinity() {
   Mask mask(kMostCores / 64);
@@ -60,6 +83,15 @@ bool lack_time(std::span<const Cores> ranks) {
 }
 
 }  // namespace
+
+std::uint64_t memory_limit(const std::string& root) {
+  auto least = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
+  for (const Cgroup& cgroup : enclosing_cgroups("memory", root)) {
+    std::ifstream in(cgroup.folder + (cgroup.is_version_2 ? "memory.max" : "memory.limit_in_bytes"));
+    if (std::uint64_t limit = 0; in >> limit) least = std::min(least, limit);  // "max" is no number
+  }
+  return least;
+}
 
 Cores own_cores(const std::string& root) {
   Cores cores{own_affinity()};

@@ -1,4 +1,4 @@
-#include "transports/bootstrap/variables.hpp"
+#include "base/variables.hpp"
 
 #include <algorithm>
 #include <charconv>

@@ -7,3 +7,5 @@ target_sources(dictcomm_runtime PRIVATE
   schedule.cpp
   trace_file.cpp
   world.cpp)
+target_link_libraries(dictcomm_runtime PRIVATE nlohmann_json::nlohmann_json)
+set_property(SOURCE journal.cpp TARGET_DIRECTORY dictcomm_runtime PROPERTY COMPILE_OPTIONS ${DICTCOMM_COLD})

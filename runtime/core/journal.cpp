@@ -5,16 +5,22 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <nlohmann/json.hpp>
 
-#include "runtime/core/json.hpp"
 #include "runtime/core/world.hpp"
 
 namespace dictcomm::detail {
 namespace {
 
+using Json = nlohmann::ordered_json;
+
 double microseconds(std::chrono::nanoseconds time) { return static_cast<double>(time.count()) / 1e3; }
 
 }  // namespace
+
+struct Journal::Event {
+  Json fields;
+};
 
 void log_line(std::string_view level, std::string_view text) {
   const std::string line = fmt::format("dictcomm: {}: {}\n", level, text);
@@ -54,10 +60,10 @@ void Journal::connected(const World& world, const Stats& stats) {
              fmt::format("{}{}: connected as one of {}{}", world.name({world.rank}), group_, world.size, paths));
   }
   const auto name = [&](const char* what, const std::string& text) {
-    trace(world, fmt::format(R"("ph": "M", "name": "{}_name", "args": {{"name": {}}})", what, json_string(text)));
+    trace(world, {Json{{"ph", "M"}, {"name", what}, {"args", {{"name", text}}}}});
   };
-  if (track_ == 1) name("process", world.name({world.rank}));
-  name("thread", fmt::format("rank {} of {}{}", world.rank, world.size, group_));
+  if (track_ == 1) name("process_name", world.name({world.rank}));
+  name("thread_name", fmt::format("rank {} of {}{}", world.rank, world.size, group_));
 }
 
 void Journal::begin(const Stats& totals) {
@@ -80,23 +86,26 @@ void Journal::end(const World& world, const Entry& entry, const Stats& totals) {
                     has_failed ? "; failed: " : "", entry.error));
   }
   if (!trace_) return;
-  const std::int64_t start = std::chrono::nanoseconds(start_by_the_calendar_.time_since_epoch()).count();
-  trace(world,
-        fmt::format(R"("ph": "X", "name": "{}", "ts": {}.{:03}, "dur": {:.3f}, "args": {{"call": {}, "label": {}, )"
-                    R"("site": {}, "waited_us": {:.3f}, "rounds": {}, "bytes_sent": {}, "bytes_received": {}, )"
-                    R"("negotiations": {}{}}})",
-                    entry.kind, start / 1000, start % 1000, duration, entry.number, json_string(entry.label),
-                    json_string(entry.site), waited, spent(&Stats::rounds), spent(&Stats::bytes_sent),
-                    spent(&Stats::bytes_received), spent(&Stats::negotiations),
-                    has_failed ? R"(, "error": )" + json_string(entry.error) : ""));
+  Json details{{"call", entry.number},
+               {"label", entry.label},
+               {"site", entry.site},
+               {"waited_us", waited},
+               {"rounds", spent(&Stats::rounds)},
+               {"bytes_sent", spent(&Stats::bytes_sent)},
+               {"bytes_received", spent(&Stats::bytes_received)},
+               {"negotiations", spent(&Stats::negotiations)}};
+  if (has_failed) details["error"] = entry.error;
+  const double start = microseconds(start_by_the_calendar_.time_since_epoch());
+  trace(world, {Json{{"ph", "X"}, {"name", entry.kind}, {"ts", start}, {"dur", duration}, {"args", details}}});
 }
 
-void Journal::trace(const World& world, const std::string& fields) {
+void Journal::trace(const World& world, Event event) {
   if (!trace_) return;
   // Perfetto takes process 0 for the kernel, and a thread's id to be unique among all processes.
-  const int process = job_rank_ + 1;
+  event.fields["pid"] = job_rank_ + 1;
+  event.fields["tid"] = (job_rank_ + 1) * 1000 + track_;
   const int error =
-      trace_->add(fmt::format(R"({{"pid": {}, "tid": {}, {}}})", process, process * 1000 + track_, fields));
+      trace_->add(event.fields.dump(-1, ' ', false, Json::error_handler_t::replace));  // labels hold any bytes
   if (error == 0) return;
   trace_.reset();
   world.warn(fmt::format("the trace of rank {} ends here: {}", job_rank_, std::strerror(error)));

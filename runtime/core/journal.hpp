@@ -40,7 +40,9 @@ class Journal {
   void end(const World& world, const Entry& entry, const Stats& totals);
 
  private:
-  void trace(const World& world, const std::string& fields);
+  struct Event;  // JSON, which is slow to compile and so stays out of this header
+
+  void trace(const World& world, Event event);
 
   LogLevel level_ = LogLevel::warn;
   std::shared_ptr<TraceFile> trace_;

@@ -85,14 +85,15 @@ TEST_F(Doctor, OnlyRanksOnOneHostShareAGpu) {
 }
 
 TEST_F(Doctor, AnyBytesInAHostNameAreValidJson) {
-  const std::pair<std::string, std::string> cases[] = {{std::string("\"\\\n\0", 4), R"(\"\\\u000a\u0000)"},
+  // One U+FFFD stands for each longest run of bytes that could have begun a character, as Unicode recommends.
+  const std::pair<std::string, std::string> cases[] = {{std::string("\"\\\n\0", 4), R"(\"\\\n\u0000)"},
                                                        {"é€😀", "é€😀"},
-                                                       {"\xff-\x80", R"(\ufffd-\ufffd)"},
-                                                       {"\xe2\x82", R"(\ufffd\ufffd)"},
-                                                       {"\xc3\"", R"(\ufffd\")"},
-                                                       {"\xe0\x80\xaf", R"(\ufffd\ufffd\ufffd)"},
-                                                       {"\xed\xa0\x80", R"(\ufffd\ufffd\ufffd)"},
-                                                       {"\xf4\x90\x80\x80", R"(\ufffd\ufffd\ufffd\ufffd)"}};
+                                                       {"\xff-\x80", "\ufffd-\ufffd"},
+                                                       {"\xe2\x82", "\ufffd"},
+                                                       {"\xc3\"", "\ufffd\\\""},
+                                                       {"\xe0\x80\xaf", "\ufffd\ufffd\ufffd"},
+                                                       {"\xed\xa0\x80", "\ufffd\ufffd\ufffd"},
+                                                       {"\xf4\x90\x80\x80", "\ufffd\ufffd\ufffd\ufffd"}};
   for (const auto& [name, json] : cases) {
     report.ranks[0].host = name;
     EXPECT_CONTAINS(as_json(report, {}), "\"host\": \"" + json + "\",");

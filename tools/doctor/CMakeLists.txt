@@ -1,6 +1,6 @@
 # Advice and printing know nothing of UCX or devices.
 add_library(dictcomm_doctor_report STATIC advice.cpp json.cpp text.cpp)
-target_link_libraries(dictcomm_doctor_report PUBLIC dictcomm_options)
+target_link_libraries(dictcomm_doctor_report PUBLIC dictcomm_options PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(dictcomm_doctor_objects OBJECT examine.cpp machine.cpp main.cpp measure.cpp output.cpp)
 target_link_libraries(dictcomm_doctor_objects PUBLIC dictcomm_doctor_report dictcomm_transports)

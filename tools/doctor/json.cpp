@@ -1,70 +1,65 @@
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
-#include "runtime/core/json.hpp"
+#include <nlohmann/json.hpp>
+
 #include "tools/doctor/print.hpp"
 
 namespace dictcomm::detail::doctor {
 namespace {
 
-std::string quote_or_null(std::string_view text) { return text.empty() ? "null" : json_string(text); }
+using Json = nlohmann::ordered_json;
 
-std::string json(const std::optional<Measurement>& found) {
-  if (!found) return "null";
-  return fmt::format(R"({{"latency_us": {:.4g}, "gb_per_s": {:.4g}, "intact": {}}})", found->latency_us,
-                     found->gb_per_s, found->intact);
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+/// To the four digits that a timing can bear.
+double rounded(double figure) { return std::strtod(fmt::format("{:.4g}", figure).c_str(), nullptr); }
+
+Json json(const std::optional<Measurement>& found) {
+  if (!found) return nullptr;
+  return {
+      {"latency_us", rounded(found->latency_us)}, {"gb_per_s", rounded(found->gb_per_s)}, {"intact", found->intact}};
 }
 
-std::string json(const RankFacts& rank) {
-  const std::string gpu = rank.gpu.empty()
-                              ? "null"
-                              : fmt::format(R"({{"name": {}, "id": {}, "ucx_carries_cuda": {}}})",
-                                            json_string(rank.gpu), json_string(rank.gpu_id), rank.ucx_carries_cuda);
-  return fmt::format(R"({{"host": {}, "pid": {}, "dictcomm": {}, "ucx": {}, "cuda": {}, "driver": {}, "gpu": {}, )"
-                     R"("iommu": {}, "shm_free_bytes": {}}})",
-                     json_string(rank.host), rank.pid, json_string(rank.version), json_string(rank.ucx),
-                     json_string(rank.cuda), quote_or_null(rank.driver), gpu, json_string(rank.iommu),
-                     rank.shm_free_bytes);
+Json json(const RankFacts& rank) {
+  Json gpu;
+  if (!rank.gpu.empty()) gpu = {{"name", rank.gpu}, {"id", rank.gpu_id}, {"ucx_carries_cuda", rank.ucx_carries_cuda}};
+  return {{"host", rank.host}, {"pid", rank.pid},     {"dictcomm", rank.version},
+          {"ucx", rank.ucx},   {"cuda", rank.cuda},   {"driver", text_or_null(rank.driver)},
+          {"gpu", gpu},        {"iommu", rank.iommu}, {"shm_free_bytes", rank.shm_free_bytes}};
 }
 
-std::string json(const PairFacts& pair) {
-  const std::string path = !pair.verdict
-                               ? "null"
-                               : fmt::format(R"({{"direct": {}, "faulty": {}, "reason": {}, "description": {}}})",
-                                             pair.verdict == Verdict::direct, pair.has_faulty_link(),
-                                             json_string(reason(*pair.verdict)), json_string(pair.device_path));
-  return fmt::format(R"({{"from": {}, "to": {}, "transport": {}, "host": {}, "device_path": {}, "device": {}}})",
-                     pair.from, pair.to, json_string(pair.transport), json(pair.host), path, json(pair.device));
+Json json(const PairFacts& pair) {
+  Json path;
+  if (pair.verdict) {
+    path = {{"direct", pair.verdict == Verdict::direct},
+            {"faulty", pair.has_faulty_link()},
+            {"reason", reason(*pair.verdict)},
+            {"description", pair.device_path}};
+  }
+  return {{"from", pair.from},       {"to", pair.to},       {"transport", pair.transport},
+          {"host", json(pair.host)}, {"device_path", path}, {"device", json(pair.device)}};
 }
 
-std::string json(const Advice& advice) {
-  return fmt::format(R"({{"topic": {}, "ranks": [{}], "text": {}}})", json_string(advice.topic),
-                     fmt::join(advice.ranks, ", "), json_string(advice.text));
-}
+Json json(const Advice& advice) { return {{"topic", advice.topic}, {"ranks", advice.ranks}, {"text", advice.text}}; }
 
 template <class Item>
-std::string json(const std::vector<Item>& items) {
-  std::string text;
-  for (const Item& item : items) text += (text.empty() ? "[\n    " : ",\n    ") + json(item);
-  return text.empty() ? "[]" : text + "\n  ]";
+Json json(const std::vector<Item>& items) {
+  Json array = Json::array();
+  for (const Item& item : items) array.push_back(json(item));
+  return array;
 }
 
 }  // namespace
 
 std::string as_json(const Report& report, const std::vector<Advice>& advice) {
-  return fmt::format(R"({{
-  "healthy": {},
-  "error": {},
-  "message_bytes": {},
-  "probe_ms": {},
-  "ranks": {},
-  "pairs": {},
-  "advice": {}
-}}
-)",
-                     report.is_healthy(), quote_or_null(report.error), report.message_bytes,
-                     report.probe_ms ? fmt::format("{:.4g}", *report.probe_ms) : "null", json(report.ranks),
-                     json(report.pairs), json(advice));
+  const Json document{{"healthy", report.is_healthy()},
+                      {"error", text_or_null(report.error)},
+                      {"message_bytes", report.message_bytes},
+                      {"probe_ms", report.probe_ms ? Json(rounded(*report.probe_ms)) : Json()},
+                      {"ranks", json(report.ranks)},
+                      {"pairs", json(report.pairs)},
+                      {"advice", json(advice)}};
+  return document.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
 }  // namespace dictcomm::detail::doctor

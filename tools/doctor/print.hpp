@@ -4,7 +4,7 @@
 namespace dictcomm::detail::doctor {
 
 std::string as_text(const Report& report, const std::vector<Advice>& advice);
-/// Valid UTF-8 whatever the report holds: a byte that is not becomes U+FFFD.
+/// Valid UTF-8 whatever the report holds: bytes that are not become U+FFFD.
 std::string as_json(const Report& report, const std::vector<Advice>& advice);
 
 }  // namespace dictcomm::detail::doctor

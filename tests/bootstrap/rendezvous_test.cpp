@@ -3,7 +3,6 @@
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
-#include <netinet/in.h>
 
 #include <deque>
 #include <fstream>
@@ -80,8 +79,7 @@ class Site {
     text_ = fmt::format("@dictcomm-test-{}-{}", getpid(), ++count);
     if (host == "local") return;
     // A bound socket that does not listen keeps the port from others, and lets rank 0 bind it too.
-    SocketAddress address = resolve({host, 1}).front();
-    address.port() = 0;
+    SocketAddress address = numeric_address(host);
     holder_.reset(socket(address.family(), SOCK_STREAM, 0));
     const int on = 1;
     if (setsockopt(holder_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
@@ -100,10 +98,10 @@ class Site {
   }
 
   // Connects once rank 0 listens.
-  Link call() const {
+  Socket call() const {
     for (const auto deadline = soon();; std::this_thread::sleep_for(1ms)) {
       try {
-        return {Socket::connect(address(), deadline)};
+        return Socket::connect(address(), deadline);
       } catch (const std::system_error&) {
         if (std::chrono::steady_clock::now() > deadline) throw;
       }
@@ -115,25 +113,22 @@ class Site {
   std::string text_;
 };
 
-Message next_message(Link& link) {
-  const auto deadline = soon();
-  do {
-    if (auto message = link.take()) return *message;
-  } while (link.socket.wait(POLLIN, deadline) && link.socket.receive(link.inbox));
+Message next_message(Socket& link) {
+  if (auto message = link.await(take_message, soon())) return *message;
   throw std::runtime_error("no message came");
 }
 
-Link answer_call(const Socket& listener) {
-  if (!listener.wait(POLLIN, soon())) throw std::runtime_error("nobody called");
-  Link link{listener.accept()};
+Socket answer_call(const Socket& listener) {
+  if (!listener.wait(soon())) throw std::runtime_error("nobody called");
+  Socket link = listener.accept();
   next_message(link);
   return link;
 }
 
 // The test itself takes the place of a rank, so that it knows when rank 0 has admitted it.
-Link join_as(const Site& site, int rank, int size) {
-  Link link = site.call();
-  link.socket.send(encode_message(Hello{rank, size, 30'000, "ours"}), soon());
+Socket join_as(const Site& site, int rank, int size) {
+  Socket link = site.call();
+  link.send(encode_message(Hello{rank, size, 30'000, "ours"}), soon());
   std::get<Admitted>(next_message(link));
   return link;
 }
@@ -203,11 +198,11 @@ TEST_P(Rendezvous, SocketsAreClosedOnExec) {
 
 TEST_P(Rendezvous, SurvivesStrayAndSilentConnections) {
   Child hub(rank(0, 2));
-  std::vector<Link> strays(200);
-  for (Link& stray : strays) stray = site().call();
+  std::vector<Socket> strays(200);
+  for (Socket& stray : strays) stray = site().call();
   site().call();
   const Bytes hello = encode_message(Hello{1, 2, 1, "ours"});
-  strays.emplace_back(site().call()).socket.send(std::span(hello).first(hello.size() - 1), soon());
+  strays.emplace_back(site().call()).send(std::span(hello).first(hello.size() - 1), soon());
   const std::pair<Bytes, const char*> unwelcome[] = {
       {Bytes(100, std::byte{'G'}), "does not speak"},
       {of_version_99(Hello{1, 2, 1, "ours"}), "version 99"},
@@ -216,8 +211,8 @@ TEST_P(Rendezvous, SurvivesStrayAndSilentConnections) {
       {encode_message(Hello{0, 2, 1, "ours"}), "already joined as rank 0"},
       {encode_message(Hello{2, 2, 1, "ours"}), "no rank 2"}};
   for (const auto& [bytes, reason] : unwelcome) {
-    Link link = site().call();
-    link.socket.send(bytes, soon());
+    Socket link = site().call();
+    link.send(bytes, soon());
     EXPECT_CONTAINS(std::get<Failure>(next_message(link)).text, reason);
   }
   EXPECT_EQ(Child(rank(1, 2)).output(), "1/2");
@@ -236,7 +231,7 @@ TEST_P(Rendezvous, RefusesAnotherTokenOrSizeAndGoesOn) {
 
 TEST_P(Rendezvous, RefusesADuplicateRankAndKeepsTheFirst) {
   Child hub(rank(0, 3));
-  Link first = join_as(site(), 1, 3);
+  Socket first = join_as(site(), 1, 3);
   EXPECT_CONTAINS(Child(rank(1, 3)).output(), "another process has already joined as rank 1");
   EXPECT_CONTAINS(Child(rank(0, 3)).output(), "bootstrap [0] rank 0 cannot listen on " + site().text());
   const Child last(rank(2, 3));
@@ -245,7 +240,7 @@ TEST_P(Rendezvous, RefusesADuplicateRankAndKeepsTheFirst) {
 
 TEST_P(Rendezvous, EveryRankLearnsWhoNeverArrivedWhenTheFirstRunsOutOfTime) {
   Child hub(rank(0, 6, 1h));
-  Link patient = join_as(site(), 4, 6);
+  Socket patient = join_as(site(), 4, 6);
   Child(rank(1, 6, 30s, "theirs")).output();
   Child hasty(rank(2, 6, 300ms));
   const std::string expected = "ranks 1, 3, 5 never arrived at " + site().text();
@@ -287,7 +282,7 @@ TEST_P(Rendezvous, ARankThatLeavesEndsTheWaitForOthers) {
 
 TEST_P(Rendezvous, ASilentRankIsNamedAtTheDeadline) {
   Child hub(rank(0, 3));
-  const Link silent = join_as(site(), 1, 3);
+  const Socket silent = join_as(site(), 1, 3);
   Child waiting(rank(2, 3, 300ms));
   EXPECT_CONTAINS(hub.output(), "bootstrap [1] rank 1 arrived, but then fell silent");
   EXPECT_EQ(waiting.output(), hub.output());
@@ -301,8 +296,8 @@ TEST_P(Rendezvous, ARankCopesWithWhateverListensInRankZerosPlace) {
   for (const auto& [bytes, reason] : answers) {
     Child spoke(rank(1, 2));
     answer_call(listener);  // hanging up without an answer makes it call again
-    const Link link = answer_call(listener);
-    link.socket.send(bytes, soon());
+    const Socket link = answer_call(listener);
+    link.send(bytes, soon());
     EXPECT_CONTAINS(spoke.output(), reason);
   }
   EXPECT_CONTAINS(Child(rank(1, 2, 10ms)).output(), "connected, but got no answer");
@@ -318,8 +313,8 @@ TEST(Meeting, ALocalSocketIsForOneUserOnBothSides) {
   Child hub(rank_process(gathers(site.config(0, 2))));
   EXPECT_CONTAINS(Child(as_nobody(rank_process(gathers(site.config(1, 2))))).output(), "is a process of another user");
   const Body unchecked_call = [&] {
-    Link link = site.call();
-    link.socket.send(encode_message(Hello{1, 2, 30'000, "ours"}), soon());
+    Socket link = site.call();
+    link.send(encode_message(Hello{1, 2, 30'000, "ours"}), soon());
     return std::get<Failure>(next_message(link)).text;
   };
   EXPECT_EQ(Child(as_nobody(unchecked_call)).output(), "it belongs to another user");
@@ -370,8 +365,8 @@ TEST(Meeting, WorksWhateverHoldsMasterPort) {
     const Site site("127.0.0.1");
     const Socket listener = Socket::listen(site.address());
     Child spoke(rank_of_master(site.port(), 1));
-    Link call = answer_call(listener);
-    if (holder == Holder::talks) call.socket.send(Bytes(20, std::byte{'H'}), soon());
+    Socket call = answer_call(listener);
+    if (holder == Holder::talks) call.send(Bytes(20, std::byte{'H'}), soon());
     if (holder == Holder::hangs_up) call = {};
     ASSERT_EQ(Child(rank_of_master(site.port(), 0)).output(), "0/2");
     EXPECT_EQ(spoke.output(), "1/2");
@@ -388,8 +383,8 @@ TEST(Meeting, UnderTorchrunLeavesMasterPortAlone) {
 TEST(Meeting, ASecondJobWithTheSameMasterPortIsRefused) {
   const Site site("127.0.0.1");
   Child hub(rank_of_master(site.port(), 0));
-  Link link = site.call();
-  link.socket.send(encode_message(Parts{}), soon());
+  Socket link = site.call();
+  link.send(encode_message(Parts{}), soon());
   next_message(link);  // so it holds all its ports
   EXPECT_CONTAINS(Child(rank_of_master(site.port(), 0)).output(), "rank 0 cannot listen on " + site.text());
   EXPECT_EQ(Child(rank_of_master(site.port(), 1)).output(), "1/2");

@@ -84,6 +84,20 @@ TEST(Settings, ComeFromConfigThenVariablesThenDefaults) {
   EXPECT_EQ(settings({}, {.timeout = 3s}).connect_timeout, 3s);
 }
 
+TEST(Settings, RideAndPieceAreOtherNamesForEagerAndChunk) {
+  Variables variables{{"DICTCOMM_RIDE_BYTES", "5"}, {"DICTCOMM_PIECE_BYTES", "100"}};
+  EXPECT_EQ(settings(variables).shared.eager_bytes, 5U);
+  EXPECT_EQ(settings(variables).shared.chunk_bytes, 100U);
+  variables.insert({{"DICTCOMM_EAGER_BYTES", "0"}, {"DICTCOMM_CHUNK_BYTES", "200"}});
+  EXPECT_EQ(settings(variables).shared.eager_bytes, 0U);
+  EXPECT_EQ(settings(variables).shared.chunk_bytes, 200U);
+  EXPECT_CONTAINS(error_of(Errc::invalid_argument,
+                           [] {
+                             settings({{"DICTCOMM_PIECE_BYTES", "1"}});
+                           }),
+                  "DICTCOMM_PIECE_BYTES");
+}
+
 TEST(Settings, AreReadAsPeopleTypeThem) {
   const std::pair<const char*, std::chrono::milliseconds> times[] = {
       {"30s", 30s},     {"30secs", 30s}, {"2mins", 2min}, {"5m", 5min},   {" 5 MIN\n", 5min},
@@ -255,33 +269,35 @@ TEST(Placement, AHostHasOnlyTheCharactersOfANameOrAnAddress) {
   EXPECT_CONTAINS(place_error(plain() + Variables{{"MASTER_ADDR", "@a"}}), "MASTER_ADDR is \"@a\"");
 }
 
-Bytes bytes_of(std::string_view text) {
+Bytes to_bytes(std::string_view text) {
   const auto view = std::as_bytes(std::span(text));
   return {view.begin(), view.end()};
 }
 
 std::vector<rendezvous::Message> samples() {
   return {rendezvous::Hello{3, 70000, 1ULL << 40, "secret"}, rendezvous::Admitted{}, rendezvous::Parts{},
-          rendezvous::Parts{{bytes_of("ab"), {}, bytes_of("c")}}, rendezvous::Failure{{1, 300}, "why"}};
+          rendezvous::Parts{{to_bytes("ab"), {}, to_bytes("c")}}, rendezvous::Failure{{1, 300}, "why"}};
 }
 
 TEST(RendezvousMessages, HaveAFixedLayout) {
   using namespace std::string_view_literals;
   EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t", 259}),
-            bytes_of("DCRV\3\0\0\0\x1b\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"sv));
+            to_bytes("DCRV\3\0\0\0\x1b\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"sv));
 }
 
 TEST(RendezvousMessages, AreParsedOnlyWhenWholeAndLeaveWhatFollows) {
   for (const rendezvous::Message& message : samples()) {
     const Bytes whole = rendezvous::encode_message(message);
     for (std::size_t cut = 0; cut < whole.size(); ++cut) {
-      EXPECT_FALSE(rendezvous::parse_message(std::span(whole).first(cut), 100).has_value());
+      ByteView part = std::span(whole).first(cut);
+      EXPECT_FALSE(rendezvous::take_message(part).has_value());
+      EXPECT_EQ(part.size(), cut);
     }
     Bytes more = whole;
     more.push_back(std::byte{1});
-    const rendezvous::Parsed parsed = rendezvous::parse_message(more, 100).value();
-    EXPECT_EQ(parsed.length, whole.size());
-    EXPECT_EQ(rendezvous::encode_message(parsed.message), whole);
+    ByteView rest = more;
+    EXPECT_EQ(rendezvous::encode_message(rendezvous::take_message(rest).value()), whole);
+    EXPECT_EQ(rest.size(), 1U);
   }
 }
 
@@ -293,18 +309,20 @@ TEST(RendezvousMessages, DamageGivesAnErrorOrAMessageThatMeansThoseBytes) {
       Bytes bytes = rendezvous::encode_message(message);
       bytes[random() % bytes.size()] ^= static_cast<std::byte>(1U << random() % 8);
       try {
-        const auto parsed = rendezvous::parse_message(bytes, 100);
+        ByteView rest = bytes;
+        const auto parsed = rendezvous::take_greeting(rest);
         if (!parsed) continue;
-        bytes.resize(parsed->length);
-        EXPECT_EQ(rendezvous::encode_message(parsed->message), bytes);
+        bytes.resize(bytes.size() - rest.size());
+        EXPECT_EQ(rendezvous::encode_message(*parsed), bytes);
       } catch (const Error&) {
         ++refused;
       }
     }
   }
   EXPECT_GT(refused, 0);
-  const Bytes header = bytes_of(std::string_view("DCRV\3\0\2\0\0\0\0\0\0\1\0\0", 16));
-  EXPECT_CONTAINS(error_of(Errc::bootstrap, [&] { rendezvous::parse_message(header, 100); }), "over the limit of 100");
+  const Bytes header = to_bytes(std::string_view("DCRV\3\0\2\0\0\0\0\0\0\1\0\0", 16));
+  ByteView rest = header;
+  EXPECT_CONTAINS(error_of(Errc::bootstrap, [&] { rendezvous::take_envelope(rest, 100); }), "over the limit of 100");
 }
 
 }  // namespace

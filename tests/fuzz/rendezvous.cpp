@@ -21,11 +21,12 @@ constexpr const char* kVariables[] = {"DICTCOMM_TIMEOUT", "DICTCOMM_MAX_BYTES", 
                                       "DICTCOMM_DEVICE",  "DICTCOMM_DEVICE_PATH", "DICTCOMM_CHUNK_BYTES"};
 
 void read_meeting(ByteView bytes) {
-  while (const auto parsed = meeting::parse_message(bytes, UINT64_MAX)) {
-    require(parsed->length <= bytes.size(), "a message is longer than what arrived");
-    require(encode_message(parsed->message) == copy_of(bytes.first(parsed->length)), "a round trip changed a message");
-    require(!meeting::parse_message(bytes.first(parsed->length - 1), UINT64_MAX), "part of a message passed for one");
-    bytes = bytes.subspan(parsed->length);
+  for (ByteView rest = bytes; const auto message = meeting::take_message(rest); bytes = rest) {
+    require(rest.size() < bytes.size(), "a message took no bytes");
+    const ByteView whole = bytes.first(bytes.size() - rest.size());
+    require(encode_message(*message) == copy_of(whole), "a round trip changed a message");
+    ByteView part = whole.first(whole.size() - 1);
+    require(!meeting::take_message(part), "part of a message passed for one");
   }
 }
 

@@ -3,23 +3,14 @@
 #include <fmt/format.h>
 
 #include <stdexcept>
-#include <system_error>
 
 namespace dictcomm::detail {
 namespace {
 
-using rendezvous::Admitted, rendezvous::Hello, rendezvous::kLongestHello, rendezvous::Link, rendezvous::Message;
+using rendezvous::Admitted, rendezvous::Hello, rendezvous::Message;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kMoment{100};
-
-std::optional<Message> receive(Link& link, Clock::time_point deadline) {
-  std::optional<Message> message;
-  while (!message && Clock::now() < deadline && link.socket.wait(POLLIN, deadline) && link.socket.receive(link.inbox)) {
-    message = link.take(kLongestHello);
-  }
-  return message;
-}
 
 }  // namespace
 
@@ -41,14 +32,10 @@ void StandIn::work() {
 // To arrive and hang up ends the meeting, with this rank's name on it.
 void StandIn::call_the_hub() {
   for (const SocketAddress& address : addresses_) {
-    try {
-      const Socket socket = Socket::connect(address, Clock::now() + kMoment);
-      if (socket.peer_is_another_user()) continue;
-      socket.send(encode_message(Hello{cause_.ranks[0], size_, INT64_MAX, token_}), Clock::now() + kMoment);
-      return;
-    } catch (const std::system_error&) {
-      continue;  // nobody is waiting there
-    }
+    const Socket socket = Dialler().dial(address, Clock::now() + kMoment);
+    if (!socket || socket.peer_is_another_user()) continue;
+    socket.send(encode_message(Hello{cause_.ranks[0], size_, INT64_MAX, token_}), Clock::now() + kMoment);
+    return;
   }
 }
 
@@ -60,12 +47,12 @@ void StandIn::be_the_hub() {
   }
   const auto deadline = Clock::now() + kMoment;
   for (const Socket& listener : listeners_) {
-    for (Link link; Clock::now() < deadline && (link = Link{listener.accept()}).socket;) {
-      const std::optional<Message> message = receive(link, deadline);
+    for (Socket link; Clock::now() < deadline && (link = listener.accept());) {
+      const std::optional<Message> message = link.await(rendezvous::take_greeting, deadline);
       const Hello* hello = message ? std::get_if<Hello>(&*message) : nullptr;
       if (hello == nullptr || hello->token != token_) continue;
-      link.socket.send(encode_message(Admitted{}), deadline);
-      link.socket.send(encode_message(cause_), deadline);
+      link.send(encode_message(Admitted{}), deadline);
+      link.send(encode_message(cause_), deadline);
     }
   }
 }

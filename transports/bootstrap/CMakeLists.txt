@@ -1,6 +1,5 @@
 target_sources(dictcomm_transports PRIVATE
   address.cpp
-  ancestry.cpp
   bootstrap.cpp
   card.cpp
   host.cpp

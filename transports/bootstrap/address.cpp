@@ -35,6 +35,19 @@ bool is_host(std::string_view host) {
 
 }  // namespace
 
+SocketAddress SocketAddress::from(const void* address, std::size_t length) {
+  SocketAddress copy;
+  copy.length = static_cast<socklen_t>(std::min(length, sizeof copy.storage));
+  std::memcpy(&copy.storage, address, copy.length);
+  return copy;
+}
+
+SocketAddress SocketAddress::at_port(std::uint16_t port) const {
+  SocketAddress copy = *this;
+  if (family() != AF_UNIX) reinterpret_cast<sockaddr_in*>(&copy.storage)->sin_port = htons(port);
+  return copy;
+}
+
 bool SocketAddress::is_loopback() const {
   if (family() == AF_INET6) return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr);
   return family() == AF_INET &&
@@ -105,11 +118,8 @@ std::vector<SocketAddress> resolve(const MeetingPoint& point) {
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
   std::vector<SocketAddress> addresses;
   for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
-    SocketAddress address;
-    address.length = each->ai_addrlen;
-    std::memcpy(&address.storage, each->ai_addr, each->ai_addrlen);
-    const auto same = [&](const SocketAddress& other) { return other.text() == address.text(); };
-    if (std::none_of(addresses.begin(), addresses.end(), same)) addresses.push_back(address);
+    const SocketAddress address = SocketAddress::from(each->ai_addr, each->ai_addrlen);
+    if (std::ranges::count(addresses, address) == 0) addresses.push_back(address);
   }
   return addresses;
 }

@@ -17,14 +17,19 @@ struct SocketAddress {
   sockaddr_storage storage{};
   socklen_t length = sizeof(sockaddr_storage);
 
+  /// Takes no more bytes than an address can have.
+  static SocketAddress from(const void* address, std::size_t length);
+
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   int family() const { return storage.ss_family; }
-  /// In network byte order. IPv4 and IPv6 keep it at the same place.
-  in_port_t& port() { return reinterpret_cast<sockaddr_in*>(&storage)->sin_port; }
+  // IPv4 and IPv6 keep the port at the same place. A local socket has none, and at_port() leaves it as it is.
+  std::uint16_t port() const { return ntohs(reinterpret_cast<const sockaddr_in*>(&storage)->sin_port); }
+  SocketAddress at_port(std::uint16_t port) const;
   bool is_loopback() const;
   /// "10.0.0.1:29500", "[::1]:29500" or "@name".
   std::string text() const;
+  bool operator==(const SocketAddress& other) const { return text() == other.text(); }
 };
 
 /// A meeting point as the user wrote it: a host and a TCP port, or a name in Linux's abstract socket namespace.
@@ -55,5 +60,7 @@ std::string first_host(std::string_view list);
 
 /// At least one address, without repeats. Blocks for as long as the system's resolver does. Throws `bootstrap`.
 std::vector<SocketAddress> resolve(const MeetingPoint& point);
+/// An address such as "::", with port 0.
+inline SocketAddress numeric_address(const std::string& host) { return resolve({host, 1}).front().at_port(0); }
 
 }  // namespace dictcomm::detail

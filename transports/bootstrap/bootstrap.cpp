@@ -25,7 +25,7 @@ void check_versions(const std::vector<Bytes>& marks) {
   std::vector<std::pair<std::optional<std::uint16_t>, std::vector<int>>> groups;
   std::vector<int> strays;
   for (int rank = 0; rank < std::ssize(marks); ++rank) {
-    const auto version = rendezvous::version_of(marks[static_cast<std::size_t>(rank)]);
+    const auto version = rendezvous::version_of(marks[rank]);
     const auto group = std::ranges::find_if(groups, [&](const auto& each) { return each.first == version; });
     (group != groups.end() ? *group : groups.emplace_back(version, std::vector<int>())).second.push_back(rank);
     if (version != rendezvous::kVersion) strays.push_back(rank);
@@ -61,8 +61,7 @@ class FunctionBootstrap final : public Bootstrap {
     if (parts.size() != static_cast<std::size_t>(size_)) {
       fail(fmt::format("returned {} parts in a world of {}; it must return one for each rank", parts.size(), size_));
     }
-    const Bytes& own = parts[static_cast<std::size_t>(rank_)];
-    if (!std::equal(own.begin(), own.end(), mine.begin(), mine.end())) {
+    if (!std::ranges::equal(parts[rank_], mine)) {
       fail("did not return this rank's bytes at its position; the parts must be unpadded and in rank order");
     }
     return parts;

@@ -2,13 +2,11 @@
 
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <netinet/in.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <fstream>
 #include <memory>
 
@@ -40,10 +38,8 @@ std::vector<InterfaceAddress> outside_addresses() {
       if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
       if ((entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) continue;
       if (family == AF_INET6 && reinterpret_cast<const sockaddr_in6*>(entry->ifa_addr)->sin6_scope_id != 0) continue;
-      SocketAddress address;
-      address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-      std::memcpy(&address.storage, entry->ifa_addr, address.length);
-      found.push_back({entry->ifa_name, address});
+      const std::size_t length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+      found.push_back({entry->ifa_name, SocketAddress::from(entry->ifa_addr, length)});
     }
   }
   return found;
@@ -52,10 +48,7 @@ std::vector<InterfaceAddress> outside_addresses() {
 std::vector<SocketAddress> host_addresses() {
   std::vector<SocketAddress> addresses;
   for (const InterfaceAddress& outside : outside_addresses()) addresses.push_back(outside.address);
-  const sockaddr_in loopback{
-      .sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
-  SocketAddress& last = addresses.emplace_back();
-  std::memcpy(&last.storage, &loopback, last.length = sizeof loopback);
+  addresses.push_back(numeric_address("127.0.0.1"));
   return addresses;
 }
 

@@ -2,22 +2,18 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <netinet/in.h>
 
 #include <algorithm>
-#include <future>
 #include <sstream>
 #include <system_error>
-#include <thread>
 
-#include <dictcomm/error.hpp>
+#include <dictcomm/detail/connect_wait.hpp>
 
 #include "base/process.hpp"
 #include "base/waiting.hpp"
 #include "transports/bootstrap/host.hpp"
 #include "transports/bootstrap/pmi.hpp"
 #include "transports/bootstrap/pmix.hpp"
-#include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/socket.hpp"
 
 namespace dictcomm::detail {
@@ -31,8 +27,7 @@ constexpr milliseconds kFirstDial{100};
 // Bound but never listening: the rendezvous can bind it again for each meeting, and the kernel gives it to nobody else.
 std::uint16_t reserve_port() {
   static FileDescriptor reservation;
-  SocketAddress address = resolve({any_host_address(), 1}).front();
-  address.port() = 0;
+  SocketAddress address = numeric_address(any_host_address());
   reservation.reset(socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
   if (!reservation || bind(reservation.get(), address.get(), address.length) != 0 ||
@@ -40,7 +35,7 @@ std::uint16_t reserve_port() {
       getsockname(reservation.get(), address.get(), &address.length) != 0) {
     throw std::system_error(errno, std::generic_category(), "reserving a port");
   }
-  return ntohs(address.port());
+  return address.port();
 }
 
 /// This host's addresses, without brackets or a port.
@@ -65,26 +60,10 @@ const std::string& through_pmi(int rank, Clock::time_point deadline) {
 
 // PMIx can block anywhere, so it gets a thread. One that overruns is left waiting, and the next connect waits for it.
 const std::string& through_pmix(int rank, Clock::time_point deadline) {
-  std::thread thread;
-  static const std::shared_future<std::string> invitation = [rank, &thread] {
-    std::packaged_task<std::string()> task([rank] { return pmix::broadcast(rank, write_invitation(rank)); });
-    std::shared_future<std::string> result = task.get_future();
-    const SignalsBlocked blocked;
-    thread = std::thread(std::move(task));
-    return result;
-  }();
-  try {
-    while (invitation.wait_until(Interruption::check(deadline)) != std::future_status::ready) {
-      if (Clock::now() < deadline) continue;
-      throw std::runtime_error(
-          "not every rank called connect() within the connect timeout, and PMIx does not say which");
-    }
-  } catch (...) {
-    if (thread.joinable()) thread.detach();
-    throw;
-  }
-  if (thread.joinable()) thread.join();
-  return invitation.get();
+  static auto* const invitation = new std::string;
+  static const Condition has_come = run_aside([rank] { *invitation = pmix::broadcast(rank, write_invitation(rank)); });
+  if (wait_in_connect(has_come, deadline)) return *invitation;
+  throw std::runtime_error("not every rank called connect() within the connect timeout, and PMIx does not say which");
 }
 
 // The first of rank 0's addresses that takes a connection. The rendezvous ignores one that closes without a word.
@@ -94,20 +73,15 @@ MeetingPoint find_route(std::vector<std::string> hosts, std::uint16_t port, Cloc
   const auto is_own = [&own](const std::string& host) { return std::find(own.begin(), own.end(), host) != own.end(); };
   if (!std::all_of(hosts.begin(), hosts.end(), is_own)) std::erase_if(hosts, is_own);
 
-  Redial redial;
-  for (milliseconds dial = kFirstDial;; dial = std::min(2 * dial, Redial::kLongestDial)) {
+  Dialler dialler;
+  for (milliseconds dial = kFirstDial;; dial = std::min(2 * dial, Dialler::kLongestDial)) {
     for (const std::string& host : hosts) {
       MeetingPoint point{host, port};
-      try {
-        Socket::connect(resolve(point).front(), std::min(Clock::now() + dial, deadline));
-        return point;
-      } catch (const std::system_error& error) {
-        redial.failed(point.text(), error.code().message());
-      }
+      if (dialler.dial(resolve(point).front(), std::min(Clock::now() + dial, deadline))) return point;
     }
-    if (!redial.pause(deadline)) break;
+    if (!dialler.pause(deadline)) break;
   }
-  throw Error(Errc::bootstrap, "rank 0 could not be reached within the connect timeout" + redial.tried(), {0});
+  throw Error(Errc::bootstrap, "rank 0 could not be reached within the connect timeout" + dialler.tried(), {0});
 }
 
 }  // namespace

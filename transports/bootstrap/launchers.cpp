@@ -10,7 +10,6 @@
 #include <dictcomm/error.hpp>
 
 #include "base/variables.hpp"
-#include "transports/bootstrap/ancestry.hpp"
 #include "transports/bootstrap/host.hpp"
 #include "transports/bootstrap/messages.hpp"
 #include "transports/bootstrap/nesting.hpp"
@@ -217,15 +216,9 @@ class Nest {
     const auto is_meant = [&](const Claim& claim) {
       return rank && size && claim.rank == parse_count(rank.text) && claim.size == parse_count(size.text);
     };
-    const bool has_hint = std::ranges::any_of(claims_, is_meant);
-    std::vector<Claim> claims;
-    std::vector<const Launcher*> launchers;
-    for (std::size_t i = 0; i < claims_.size(); ++i) {
-      if (has_hint && !is_meant(claims_[i])) continue;
-      claims.push_back(claims_[i]);
-      launchers.push_back(launchers_[i]);
-    }
-    return claims.empty() ? first_ : launchers[innermost(claims)];
+    std::vector<Claim> meant;
+    std::ranges::copy_if(claims_, std::back_inserter(meant), is_meant);
+    return claims_.empty() ? first_ : &kLaunchers[innermost(meant.empty() ? claims_ : meant).launcher];
   }
 
   /// Such as "srun (SLURM_PROCID=4, SLURM_STEP_NUM_TASKS=5)"; empty if no launcher has started several ranks.
@@ -239,7 +232,8 @@ class Nest {
   void add(const Launcher& launcher) {
     const char* second = launcher.size != nullptr ? launcher.size : launcher.run;
     const std::string local_size = variable(launcher.local_size);
-    const Claim claim{fmt::format("{} ({}={}, {}={})", launcher.name, launcher.rank, variable(launcher.rank), second,
+    const Claim claim{&launcher - kLaunchers,
+                      fmt::format("{} ({}={}, {}={})", launcher.name, launcher.rank, variable(launcher.rank), second,
                                   variable(second)),
                       launcher.kind,
                       count_in(launcher.rank),
@@ -253,13 +247,11 @@ class Nest {
       return;
     }
     claims_.push_back(claim);
-    launchers_.push_back(&launcher);
   }
 
   Ancestry ancestry_;
   const Launcher* first_ = nullptr;  // even if it lacks a rank or a size, and so makes no claim
   std::vector<Claim> claims_;
-  std::vector<const Launcher*> launchers_;  // of each claim
 };
 
 std::optional<MeetingPoint> local_point(const Launcher& launcher, int size) {

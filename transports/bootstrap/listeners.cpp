@@ -2,16 +2,12 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <netinet/in.h>
 
 #include <algorithm>
 #include <set>
 #include <system_error>
 
-#include <dictcomm/error.hpp>
-
 #include "transports/bootstrap/host.hpp"
-#include "transports/bootstrap/redial.hpp"
 
 namespace dictcomm::detail::rendezvous {
 namespace {
@@ -20,13 +16,13 @@ using Clock = std::chrono::steady_clock;
 
 // A scheduler may publish a host's name only some time after it has started the host's processes.
 std::vector<SocketAddress> look_up(Meeting& meeting) {
-  for (Redial redial;;) {
+  for (Dialler dialler;;) {
     try {
       return resolve(meeting.point);
     } catch (const Error& error) {
       const std::string text = fmt::format("rank 0 {}", error.what());
-      if (!redial.pause(meeting.deadline)) throw Error(Errc::bootstrap, text + ", within the connect timeout", {0});
-      warn_if_due(meeting, [&text]() -> const std::string& { return text; });
+      if (!dialler.pause(meeting.deadline)) throw Error(Errc::bootstrap, text + ", within the connect timeout", {0});
+      meeting.warn_if_due([&text]() -> const std::string& { return text; });
     }
   }
 }
@@ -42,7 +38,7 @@ std::vector<SocketAddress> other_meanings(const Meeting& meeting, const std::vec
   std::vector<InterfaceAddress> own = outside_addresses();
   std::set<std::string> named;
   for (auto& [interface, address] : own) {
-    address.port() = htons(meeting.point.port);
+    address = address.at_port(meeting.point.port);
     if (is_resolved(address.text())) named.insert(interface);
   }
   std::vector<SocketAddress> others;
@@ -82,7 +78,7 @@ Listeners::Listeners(Meeting& meeting) {
     port_ = port;
     is_taken = false;
     for (SocketAddress& address : addresses) {
-      if (!meeting.point.is_local()) address.port() = htons(port);
+      address = address.at_port(port);
       try {
         sockets_.push_back(Socket::listen(address));
       } catch (const std::system_error& error) {
@@ -100,10 +96,9 @@ Listeners::Listeners(Meeting& meeting) {
 void Listeners::open_if_due() {
   if (Clock::now() < opens_at_) return;
   opens_at_ = TimePoint::max();
-  for (InterfaceAddress& own : outside_addresses()) {
-    own.address.port() = htons(port_);
+  for (const InterfaceAddress& own : outside_addresses()) {
     try {
-      sockets_.push_back(Socket::listen(own.address));
+      sockets_.push_back(Socket::listen(own.address.at_port(port_)));
     } catch (const std::system_error&) {
       continue;  // should ranks stay away for it, the error lists where rank 0 did listen
     }

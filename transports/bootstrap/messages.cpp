@@ -2,128 +2,98 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <climits>
-
-#include <dictcomm/error.hpp>
-
 namespace dictcomm::detail::rendezvous {
 namespace {
 
-constexpr std::byte kMagic[] = {std::byte{'D'}, std::byte{'C'}, std::byte{'R'}, std::byte{'V'}};
+constexpr std::string_view kMagic = "DCRV";
 constexpr std::size_t kMarkBytes = 6;
 constexpr std::size_t kHeaderBytes = 16;
+constexpr std::size_t kLongestHello = kLongestToken + 64;
+constexpr std::uint64_t kLongestBody = std::uint64_t{1} << 32;
 
-[[noreturn]] void malformed() { throw Error(Errc::bootstrap, "it sent a malformed message"); }
+Bytes to_bytes(ByteView bytes) { return {bytes.begin(), bytes.end()}; }
 
-struct Writer {
-  void number(std::uint64_t value, int width) {
-    for (int i = 0; i < width; ++i) bytes.push_back(static_cast<std::byte>(value >> (8 * i)));
-  }
-  void rank(int value) { number(static_cast<std::uint64_t>(value), 4); }
-  void field(std::span<const std::byte> data) {
-    number(data.size(), 8);
-    bytes.insert(bytes.end(), data.begin(), data.end());
-  }
+void put_field(ByteWriter& out, ByteView field) {
+  out.put(std::uint64_t{field.size()});
+  out.append(field);
+}
 
-  void operator()(const Hello& hello) {
-    rank(hello.rank);
-    rank(hello.size);
-    number(hello.patience_ms, 8);
-    field(std::as_bytes(std::span(hello.token)));
-    number(hello.spare_for, 2);
-  }
-  void operator()(const Admitted& /*admitted*/) {}
-  void operator()(const Parts& message) {
-    for (const Bytes& part : message.parts) field(part);
-  }
-  void operator()(const Failure& failure) {
-    field(std::as_bytes(std::span(failure.text)));
-    for (const int each : failure.ranks) rank(each);
-  }
+ByteView get_field(ByteReader& in) { return in.take(in.get<std::uint64_t>()); }
 
-  Bytes bytes;
-};
+int get_rank(ByteReader& in) {
+  const int rank = in.get<int>();
+  if (rank < 0) throw_corrupt("a message names a negative rank");
+  return rank;
+}
 
-struct Reader {
-  std::span<const std::byte> take(std::uint64_t count) {
-    if (count > rest.size()) malformed();
-    const auto taken = rest.first(count);
-    rest = rest.subspan(count);
-    return taken;
+Message parse_body(std::uint16_t kind, ByteReader& in) {
+  if (kind == 0) {
+    return Hello{get_rank(in), get_rank(in), in.get<std::uint64_t>(), std::string(text_of(get_field(in))),
+                 in.get<std::uint16_t>()};
   }
-  std::uint64_t number(std::size_t width) {
-    const auto digits = take(width);
-    std::uint64_t value = 0;
-    for (std::size_t i = 0; i < width; ++i) value |= std::to_integer<std::uint64_t>(digits[i]) << (8 * i);
-    return value;
+  if (kind == 1) return Admitted{};
+  if (kind == 2) {
+    Parts message;
+    while (in.left() != 0) message.parts.push_back(to_bytes(get_field(in)));
+    return message;
   }
-  int rank() {
-    const std::uint64_t value = number(4);
-    if (value > INT_MAX) malformed();
-    return static_cast<int>(value);
-  }
-  std::span<const std::byte> field() { return take(number(8)); }
-  std::string text() {
-    const auto data = field();
-    return {reinterpret_cast<const char*>(data.data()), data.size()};
-  }
+  if (kind != 3) throw_corrupt("a message is of no known kind");
+  Failure failure{.text = std::string(text_of(get_field(in)))};
+  while (in.left() != 0) failure.ranks.push_back(get_rank(in));
+  return failure;
+}
 
-  std::span<const std::byte> rest;
-};
-
-Message parse_body(std::uint64_t kind, Reader& in) {
-  switch (kind) {
-    case 0:
-      return Hello{in.rank(), in.rank(), in.number(8), in.text(), static_cast<std::uint16_t>(in.number(2))};
-    case 1:
-      return Admitted{};
-    case 2: {
-      Parts message;
-      while (!in.rest.empty()) {
-        const auto part = in.field();
-        message.parts.emplace_back(part.begin(), part.end());
-      }
-      return message;
-    }
-    case 3: {
-      Failure failure{.text = in.text()};
-      while (!in.rest.empty()) failure.ranks.push_back(in.rank());
-      return failure;
-    }
-    default:
-      malformed();
-  }
+std::optional<Message> take_up_to(ByteView& bytes, std::uint64_t longest_body) {
+  const std::optional<Envelope> envelope = take_envelope(bytes, longest_body);
+  if (!envelope) return std::nullopt;
+  ByteReader body(envelope->body);
+  Message message = parse_body(envelope->kind, body);
+  if (body.left() != 0) throw_corrupt("a message has bytes to spare");
+  return message;
 }
 
 }  // namespace
 
 Bytes version_mark() {
-  Writer out{Bytes(std::begin(kMagic), std::end(kMagic))};
-  out.number(kVersion, 2);
-  return std::move(out.bytes);
+  ByteWriter out;
+  out.append(bytes_of(kMagic));
+  out.put(kVersion);
+  return to_bytes(out.view());
 }
 
-std::optional<std::uint16_t> version_of(std::span<const std::byte> bytes) {
+std::optional<std::uint16_t> version_of(ByteView bytes) {
   if (bytes.size() < kMarkBytes || is_foreign(bytes)) return std::nullopt;
-  return static_cast<std::uint16_t>(Reader{bytes.subspan(sizeof kMagic)}.number(2));
+  return ByteReader(bytes.subspan(kMagic.size())).get<std::uint16_t>();
 }
 
-bool is_foreign(std::span<const std::byte> bytes) {
-  const auto magic = bytes.first(std::min(bytes.size(), sizeof kMagic));
-  return !std::equal(magic.begin(), magic.end(), kMagic);
+bool is_foreign(ByteView bytes) { return !kMagic.starts_with(text_of(bytes).substr(0, kMagic.size())); }
+
+void write_envelope(const Envelope& envelope, ByteWriter& out) {
+  out.append(version_mark());
+  out.put(envelope.kind);
+  put_field(out, envelope.body);
 }
 
 Bytes encode_message(const Message& message) {
-  Writer body;
-  std::visit(body, message);
-  Writer out{version_mark()};
-  out.number(message.index(), 2);
-  out.field(body.bytes);
-  return std::move(out.bytes);
+  ByteWriter body;
+  if (const auto* hello = std::get_if<Hello>(&message)) {
+    body.put(hello->rank);
+    body.put(hello->size);
+    body.put(hello->patience_ms);
+    put_field(body, bytes_of(hello->token));
+    body.put(hello->spare_for);
+  } else if (const auto* parts = std::get_if<Parts>(&message)) {
+    for (const Bytes& part : parts->parts) put_field(body, part);
+  } else if (const auto* failure = std::get_if<Failure>(&message)) {
+    put_field(body, bytes_of(failure->text));
+    for (const int rank : failure->ranks) body.put(rank);
+  }
+  ByteWriter out;
+  write_envelope({static_cast<std::uint16_t>(message.index()), body.view()}, out);
+  return to_bytes(out.view());
 }
 
-std::optional<Parsed> parse_message(std::span<const std::byte> bytes, std::uint64_t longest_body) {
+std::optional<Envelope> take_envelope(ByteView& bytes, std::uint64_t longest_body) {
   if (is_foreign(bytes)) throw Error(Errc::bootstrap, "it does not speak dictcomm's rendezvous protocol");
   if (const std::uint16_t version = version_of(bytes).value_or(kVersion); version != kVersion) {
     throw Error(Errc::bootstrap, fmt::format("it speaks version {} of the rendezvous protocol and this process version "
@@ -131,17 +101,18 @@ std::optional<Parsed> parse_message(std::span<const std::byte> bytes, std::uint6
                                              version, kVersion));
   }
   if (bytes.size() < kHeaderBytes) return std::nullopt;
-  Reader header{bytes.subspan(kMarkBytes)};
-  const std::uint64_t kind = header.number(2);
-  const std::uint64_t length = header.number(8);
+  ByteReader in(bytes.subspan(kMarkBytes));
+  const auto kind = in.get<std::uint16_t>();
+  const auto length = in.get<std::uint64_t>();
   if (length > longest_body) {
     throw Error(Errc::bootstrap, fmt::format("its message of {} bytes is over the limit of {}", length, longest_body));
   }
-  if (length > header.rest.size()) return std::nullopt;
-  Reader body{header.take(length)};
-  Parsed parsed{parse_body(kind, body), kHeaderBytes + length};
-  if (!body.rest.empty()) malformed();
-  return parsed;
+  if (length > in.left()) return std::nullopt;
+  bytes = in.rest().subspan(length);
+  return Envelope{kind, in.take(length)};
 }
+
+std::optional<Message> take_message(ByteView& bytes) { return take_up_to(bytes, kLongestBody); }
+std::optional<Message> take_greeting(ByteView& bytes) { return take_up_to(bytes, kLongestHello); }
 
 }  // namespace dictcomm::detail::rendezvous

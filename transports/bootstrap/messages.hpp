@@ -1,24 +1,22 @@
-// What ranks say at the rendezvous, as pure functions over bytes.
+// The envelope of every message on a socket, and what ranks say at the rendezvous, as pure functions over bytes.
 //
-// A message is "DCRV", a 16-bit version, a 16-bit kind and the 64-bit length of the body that follows, all
+// An envelope is "DCRV", a 16-bit version, a 16-bit kind and the 64-bit length of the body that follows, all
 // little-endian. The first six bytes mean the same in every version, so that any two can tell that they differ.
 #pragma once
-#include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include <dictcomm/bytes.hpp>
+#include <dictcomm/detail/byte_stream.hpp>
 
 namespace dictcomm::detail::rendezvous {
 
 /// Of all that travels between ranks, and not of these messages alone.
 constexpr std::uint16_t kVersion = 3;
 constexpr std::size_t kLongestToken = 1024;
-constexpr std::size_t kLongestHello = kLongestToken + 64;
 
 /// A rank's first words to rank 0.
 struct Hello {
@@ -42,22 +40,26 @@ struct Failure {
 /// The position in this list is the kind on the wire.
 using Message = std::variant<Hello, Admitted, Parts, Failure>;
 
-struct Parsed {
-  Message message;
-  std::size_t length;  // of the bytes that it took up
-};
-
 /// Those first six bytes. Ranks that meet in another way send them alone, before anything else.
 Bytes version_mark();
 /// The version that `bytes` begin with, if they begin with one.
-std::optional<std::uint16_t> version_of(std::span<const std::byte> bytes);
+std::optional<std::uint16_t> version_of(ByteView bytes);
 /// Whether no version could begin with these bytes.
-bool is_foreign(std::span<const std::byte> bytes);
+bool is_foreign(ByteView bytes);
 
+struct Envelope {
+  std::uint16_t kind;
+  ByteView body;
+};
+
+void write_envelope(const Envelope& envelope, ByteWriter& out);
 Bytes encode_message(const Message& message);
 
-/// The message at the front of `bytes`, or nothing if more must arrive first. Allocates only in proportion to the
-/// bytes given. Throws `bootstrap` for another protocol or version, a malformed body, or one above `longest_body`.
-std::optional<Parsed> parse_message(std::span<const std::byte> bytes, std::uint64_t longest_body);
+// These take one off the front of `bytes`, or nothing if more must arrive first. They allocate only in proportion to
+// the bytes given, and throw an Error for another protocol or version, or a body that is malformed or too long.
+std::optional<Envelope> take_envelope(ByteView& bytes, std::uint64_t longest_body);
+std::optional<Message> take_message(ByteView& bytes);
+/// For a caller who has not been admitted, and so may say no more than a Hello can hold.
+std::optional<Message> take_greeting(ByteView& bytes);
 
 }  // namespace dictcomm::detail::rendezvous

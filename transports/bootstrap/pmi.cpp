@@ -9,15 +9,11 @@
 #include <algorithm>
 #include <climits>
 #include <stdexcept>
-#include <system_error>
 #include <vector>
-
-#include <dictcomm/error.hpp>
 
 #include "base/variables.hpp"
 #include "base/waiting.hpp"
-#include "transports/bootstrap/ancestry.hpp"
-#include "transports/bootstrap/redial.hpp"
+#include "transports/bootstrap/nesting.hpp"
 #include "transports/bootstrap/socket.hpp"
 
 namespace dictcomm::detail::pmi {
@@ -75,15 +71,11 @@ Socket dial_port() {
   const std::string text = variable("PMI_PORT");
   const std::optional<MeetingPoint> point = parse_meeting_point(text);
   if (!point || point->is_local()) throw std::runtime_error(fmt::format("PMI_PORT is \"{}\", not host:port", text));
-  Redial redial;
+  Dialler dialler;
   for (const SocketAddress& address : resolve(*point)) {
-    try {
-      return Socket::connect(address, Clock::now() + Redial::kLongestDial);
-    } catch (const std::system_error& error) {
-      redial.failed(address.text(), error.code().message());
-    }
+    if (Socket socket = dialler.dial(address)) return socket;
   }
-  throw std::runtime_error("PMI_PORT cannot be reached" + redial.tried());
+  throw std::runtime_error("PMI_PORT cannot be reached" + dialler.tried());
 }
 
 class Client {
@@ -97,17 +89,19 @@ class Client {
   bool is_of_this_process() const { return owner_ == getpid(); }
 
   /// What the launcher says, up to the end of the line that has `last`.
-  std::string ask(const std::string& request, std::string_view last) const {
+  std::string ask(const std::string& request, std::string_view last) {
     const std::function<bool()> never;
     const Interruption uninterrupted(never);
     const auto deadline = Clock::now() + kPatience;
-    const std::string line = request + '\n';
-    Bytes inbox;
-    for (bool is_open = socket_.send(std::as_bytes(std::span(line)), deadline);
-         is_open && inbox.size() < kLongestReply;) {
-      is_open = socket_.wait(POLLIN, deadline) && socket_.receive(inbox);
-      const std::string_view reply(reinterpret_cast<const char*>(inbox.data()), inbox.size());
-      if (reply.find('\n', reply.find(last)) != std::string_view::npos) return std::string(reply);
+    const auto take_reply = [last](ByteView& bytes) -> std::optional<std::string> {
+      const std::string_view text = text_of(bytes);
+      if (text.find('\n', text.find(last)) == std::string_view::npos && text.size() < kLongestReply)
+        return std::nullopt;
+      bytes = {};
+      return std::string(text);
+    };
+    if (socket_.send(bytes_of(request + '\n'), deadline)) {
+      if (auto reply = socket_.await(take_reply, deadline); reply && reply->size() < kLongestReply) return *reply;
     }
     throw std::runtime_error(fmt::format("the launcher did not answer {}", request.substr(0, request.find(' '))));
   }
@@ -120,9 +114,9 @@ class Client {
 
 // The launcher ends the whole job if a rank's connection has been used and closes without a goodbye. But after that
 // goodbye MPI_Init would fail, so the client stays until exit.
-const Client* kept_client = nullptr;
+Client* kept_client = nullptr;
 
-const Client& client() {
+Client& client() {
   // At its port the launcher answers a rank on its latest connection only, so a second would cut MPI off.
   if (uses_port() && mpi_has_started()) throw std::runtime_error("this program's MPI has taken PMI_PORT");
   if (kept_client == nullptr) kept_client = new Client;
@@ -164,7 +158,7 @@ std::string broadcast(int rank, std::string text, Clock::time_point deadline) {
   if (const std::string known = variable(uses_port() ? "PMI_ID" : "PMI_RANK"); known != std::to_string(rank)) {
     throw std::runtime_error(fmt::format("the launcher knows this process as rank {}", known));
   }
-  const Client& launcher = client();
+  Client& launcher = client();
   launcher.ask("cmd=init pmi_version=1 pmi_subversion=1", "cmd=");
   const std::string service = fmt::format("dictcomm-{}", needed(launcher.ask("cmd=get_my_kvsname", "cmd="), "kvsname"));
   if (rank == 0) {
@@ -175,12 +169,12 @@ std::string broadcast(int rank, std::string text, Clock::time_point deadline) {
     if (field(reply, "rc").value_or("0") == "0") return text;
     throw std::runtime_error(fmt::format("the launcher refused the invitation with \"{}\"", trim(reply)));
   }
-  Redial redial;
+  Dialler dialler;
   do {
     text = field(launcher.ask("cmd=lookup_name service=" + service, "cmd="), "port").value_or("");
     std::ranges::replace(text, ',', ' ');
     if (!text.empty()) return text;
-  } while (redial.pause(deadline));
+  } while (dialler.pause(deadline));
   throw Error(Errc::bootstrap, "rank 0 did not call connect() within the connect timeout", {0});
 }
 

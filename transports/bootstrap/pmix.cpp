@@ -109,7 +109,7 @@ class Client {
   }
 
   // Without collecting, a host that has already fetched rank 0's data for MPI would not see the new key.
-  void group() const {
+  void fence() const {
     pmix_info_t collect{};
     std::string_view(PMIX_COLLECT_DATA).copy(collect.key, PMIX_MAX_KEYLEN);
     collect.value.type = PMIX_BOOL;
@@ -155,7 +155,7 @@ std::string broadcast(int rank, const std::string& text) {
     throw std::runtime_error(fmt::format("the launcher knows this process as rank {}", client->rank()));
   }
   if (rank == 0) client->put(text);
-  client->group();
+  client->fence();
   std::string received = rank == 0 ? text : client->get(0);
   // Open MPI 4's MPI_Init fails in a process that has finalized PMIx before, so there the client stays until exit.
   if (client->is_only_user() && may_use_open_mpi_4()) {

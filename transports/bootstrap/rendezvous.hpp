@@ -10,11 +10,9 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "transports/bootstrap/address.hpp"
 #include "transports/bootstrap/bootstrap.hpp"
 #include "transports/bootstrap/messages.hpp"
 #include "transports/bootstrap/socket.hpp"
@@ -41,36 +39,19 @@ struct Meeting {
   }
   /// What a Hello at this port says in `spare_for`.
   std::uint16_t spare_for(std::uint16_t port) const { return port == point.port ? 0 : point.port; }
-};
 
-/// Warns with `text()` if the time for that has come.
-template <class Text>
-void warn_if_due(Meeting& meeting, Text text) {
-  const auto now = std::chrono::steady_clock::now();
-  if (now < meeting.warn_at || now >= meeting.deadline) return;
-  meeting.warn_at = std::chrono::steady_clock::time_point::max();
-  const auto left = std::chrono::ceil<std::chrono::seconds>(meeting.deadline - now);
-  if (meeting.warn) meeting.warn("connect: " + text() + ". It times out in " + std::to_string(left.count()) + " s");
-}
+  /// Warns with `text()` if the time for that has come.
+  void warn_if_due(const std::function<std::string()>& text) {
+    const auto now = std::chrono::steady_clock::now();
+    if (now < warn_at || now >= deadline) return;
+    warn_at = std::chrono::steady_clock::time_point::max();
+    const auto left = std::chrono::ceil<std::chrono::seconds>(deadline - now);
+    if (warn) warn("connect: " + text() + ". It times out in " + std::to_string(left.count()) + " s");
+  }
+};
 
 /// Rank 0's side and the others' side. Both return once every rank has arrived, and throw `bootstrap`.
 std::unique_ptr<Bootstrap> host(const Meeting& meeting);
 std::unique_ptr<Bootstrap> attend(const Meeting& meeting);
-
-/// A connection, and the bytes that have arrived on it but are not yet a whole message.
-struct Link {
-  static constexpr std::uint64_t kLongestBody = std::uint64_t{1} << 32;
-
-  /// Takes the next whole message, without touching the socket. Throws as parse_message does.
-  std::optional<Message> take(std::uint64_t longest_body = kLongestBody) {
-    std::optional<Parsed> parsed = parse_message(inbox, longest_body);
-    if (!parsed) return std::nullopt;
-    inbox.erase(inbox.begin(), inbox.begin() + static_cast<std::ptrdiff_t>(parsed->length));
-    return std::move(parsed->message);
-  }
-
-  Socket socket{};
-  Bytes inbox{};
-};
 
 }  // namespace dictcomm::detail::rendezvous

@@ -6,8 +6,6 @@
 #include <set>
 #include <system_error>
 
-#include <dictcomm/error.hpp>
-
 #include "base/rank_list.hpp"
 #include "transports/bootstrap/listeners.hpp"
 #include "transports/bootstrap/rendezvous.hpp"
@@ -30,12 +28,11 @@ bool same_token(std::string_view a, std::string_view b) {
 
 class Hub final : public Bootstrap {
  public:
-  explicit Hub(Meeting meeting)
-      : meeting_(std::move(meeting)), spokes_(static_cast<std::size_t>(meeting_.size)), listeners_(meeting_) {
+  explicit Hub(Meeting meeting) : meeting_(std::move(meeting)), spokes_(meeting_.size), listeners_(meeting_) {
     while (admitted_ < size() - 1) {
       if (Clock::now() >= meeting_.deadline)
         fail(absentees(), "never arrived" + circumstances(" within the connect timeout"));
-      warn_if_due(meeting_, [this] { return "still waiting for " + rank_list(absentees()) + circumstances(""); });
+      meeting_.warn_if_due([this] { return "still waiting for " + rank_list(absentees()) + circumstances(""); });
       listeners_.open_if_due();
       serve();
     }
@@ -48,7 +45,7 @@ class Hub final : public Bootstrap {
   int rank() const override { return 0; }
   int size() const override { return meeting_.size; }
   std::optional<SocketAddress> local_address() const override {
-    return spokes_.back().socket ? std::optional(spokes_.back().socket.local_address()) : std::nullopt;
+    return spokes_.back() ? std::optional(spokes_.back().local_address()) : std::nullopt;
   }
 
   std::vector<Bytes> all_gather(std::span<const std::byte> mine) override {
@@ -61,37 +58,35 @@ class Hub final : public Bootstrap {
     while (!awaited.empty()) {
       if (Clock::now() >= meeting_.deadline) fail(awaited, "arrived, but then fell silent until the connect timeout");
       serve();
-      std::erase_if(awaited, [&](int rank) { return take_part(rank, parts[static_cast<std::size_t>(rank)]); });
+      std::erase_if(awaited, [&](int rank) { return take_part(rank, parts[rank]); });
     }
     send_to_all(all);
     return std::move(parts);
   }
 
  private:
-  Link& spoke(int rank) { return spokes_[static_cast<std::size_t>(rank)]; }
-
   // Sleeps until something happens on a socket, or until the deadline, and deals with it.
   void serve() {
     std::vector<pollfd> entries;
     entries.reserve(spokes_.size() + strangers_.size() + listeners_.sockets().size());
-    for (const Link& link : spokes_) {
-      if (link.socket) entries.push_back(link.socket.readable());
+    for (const Socket& link : spokes_) {
+      if (link) entries.push_back(link.interest());  // poll refuses more entries than a process may have descriptors
     }
-    for (const Link& link : strangers_) entries.push_back(link.socket.readable());
-    for (const Socket& listener : listeners_.sockets()) entries.push_back(listener.readable());
+    for (const Socket& link : strangers_) entries.push_back(link.interest());
+    for (const Socket& listener : listeners_.sockets()) entries.push_back(listener.interest());
     if (!poll_until(entries, std::min({meeting_.deadline, meeting_.warn_at, listeners_.opens_at()}))) return;
 
     auto entry = entries.begin();
     for (int rank = 1; rank < size(); ++rank) {
-      Link& link = spoke(rank);
-      if (link.socket && (entry++)->revents != 0 && !link.socket.receive(link.inbox)) {
+      Socket& link = spokes_[rank];
+      if (link && (entry++)->revents != 0 && !link.exchange()) {
         fail({rank}, "left during start-up");
       }
     }
-    for (Link& link : strangers_) {
+    for (Socket& link : strangers_) {
       if ((entry++)->revents != 0) hear(link);
     }
-    std::erase_if(strangers_, [](const Link& link) { return !link.socket; });
+    std::erase_if(strangers_, [](const Socket& link) { return !link; });
     for (const Socket& listener : listeners_.sockets()) {
       if ((entry++)->revents != 0) accept(listener);
     }
@@ -99,9 +94,9 @@ class Hub final : public Bootstrap {
 
   void accept(const Socket& listener) {
     try {
-      Link link{listener.accept()};
-      if (!link.socket) return;
-      if (link.socket.peer_is_another_user()) return refuse(link, "it belongs to another user");
+      Socket link = listener.accept();
+      if (!link) return;
+      if (link.peer_is_another_user()) return refuse(link, "it belongs to another user");
       strangers_.push_back(std::move(link));
       if (strangers_.size() > kMostStrangers) strangers_.pop_front();
     } catch (const std::system_error& error) {
@@ -111,14 +106,14 @@ class Hub final : public Bootstrap {
   }
 
   // Leaves `link` empty unless its Hello is still incomplete.
-  void hear(Link& link) {
-    if (!link.socket.receive(link.inbox)) {
+  void hear(Socket& link) {
+    if (!link.exchange()) {
       link = {};
       return;
     }
     std::optional<Message> message;
     try {
-      message = link.take(kLongestHello);
+      message = link.take(take_greeting);
     } catch (const Error& error) {
       return refuse(link, error.what());
     }
@@ -136,8 +131,8 @@ class Hub final : public Bootstrap {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(meeting_.deadline - now).count();
     if (std::cmp_less(hello->patience_ms, left))
       meeting_.deadline = now + std::chrono::milliseconds(hello->patience_ms);
-    link.socket.send(encode_message(Admitted{}), now);  // if the rank has gone, the next poll says so
-    spoke(hello->rank) = std::move(link);
+    link.send(encode_message(Admitted{}), now);  // if the rank has gone, the next poll says so
+    spokes_[hello->rank] = std::move(link);
     ++admitted_;
   }
 
@@ -147,14 +142,14 @@ class Hub final : public Bootstrap {
     }
     if (hello.size != size()) return fmt::format("its world size is {} but rank 0's is {}", hello.size, size());
     if (hello.rank >= size()) return fmt::format("there is no rank {} in a world of {}", hello.rank, size());
-    if (hello.rank == 0 || spoke(hello.rank).socket) {
+    if (hello.rank == 0 || spokes_[hello.rank]) {
       return fmt::format("another process has already joined as rank {}", hello.rank);
     }
     return {};
   }
 
-  void refuse(Link& link, const std::string& reason) {
-    link.socket.send(encode_message(Failure{.text = reason}), Clock::now());
+  void refuse(Socket& link, const std::string& reason) {
+    link.send(encode_message(Failure{.text = reason}), Clock::now());
     link = {};
     if (refusals_.size() < kMostRefusalsShown) refusals_.insert(reason);
   }
@@ -162,7 +157,7 @@ class Hub final : public Bootstrap {
   bool take_part(int rank, Bytes& part) {
     std::optional<Message> message;
     try {
-      message = spoke(rank).take();
+      message = spokes_[rank].take(take_message);
     } catch (const Error& error) {
       fail({rank}, fmt::format("cannot be understood: {}", error.what()));
     }
@@ -176,8 +171,8 @@ class Hub final : public Bootstrap {
   void send_to_all(const Message& message) {
     const Bytes bytes = encode_message(message);
     for (int rank = 1; rank < size(); ++rank) {
-      if (spoke(rank).socket.send(bytes, meeting_.deadline)) continue;
-      spoke(rank) = {};  // nothing can follow half a message
+      if (spokes_[rank].send(bytes, meeting_.deadline)) continue;
+      spokes_[rank] = {};  // nothing can follow half a message
       fail({rank}, Clock::now() < meeting_.deadline ? "left during start-up" : "stopped reading during start-up");
     }
   }
@@ -185,7 +180,7 @@ class Hub final : public Bootstrap {
   std::vector<int> absentees() {
     std::vector<int> absent;
     for (int rank = 1; rank < size(); ++rank) {
-      if (!spoke(rank).socket) absent.push_back(rank);
+      if (!spokes_[rank]) absent.push_back(rank);
     }
     return absent;
   }
@@ -203,18 +198,18 @@ class Hub final : public Bootstrap {
     const std::string text = rank_list(ranks) + " " + what_they_did;
     const Bytes bytes = encode_message(Failure{ranks, text});
     listeners_.close();  // first, or a rank that tries again at once would find this meeting
-    for (Link& link : spokes_) {
-      if (link.socket) link.socket.send(bytes, Clock::now());
+    for (Socket& link : spokes_) {
+      if (link) link.send(bytes, Clock::now());
       link = {};
     }
     throw Error(Errc::bootstrap, text, ranks);
   }
 
   Meeting meeting_;
-  std::vector<Link> spokes_;  // by rank; the first stays empty
+  std::vector<Socket> spokes_;  // by rank; the first stays empty
   int admitted_ = 0;
   Listeners listeners_;
-  std::deque<Link> strangers_;
+  std::deque<Socket> strangers_;
   std::set<std::string> refusals_;
 };
 

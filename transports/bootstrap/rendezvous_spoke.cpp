@@ -1,12 +1,7 @@
 #include <fmt/format.h>
-#include <netinet/in.h>
 
 #include <algorithm>
-#include <system_error>
 
-#include <dictcomm/error.hpp>
-
-#include "transports/bootstrap/redial.hpp"
 #include "transports/bootstrap/rendezvous.hpp"
 
 namespace dictcomm::detail::rendezvous {
@@ -26,7 +21,7 @@ constexpr milliseconds kLookUpPeriod{2000};
 /// One of the ports where rank 0 may be. A call that has said hello is never given up: the hub may have admitted it.
 struct Line {
   std::uint16_t port;
-  Link call{};
+  Socket call{};
   std::string called{};
   std::size_t next_address = 0;
 };
@@ -36,9 +31,9 @@ class Spoke final : public Bootstrap {
   explicit Spoke(Meeting meeting) : meeting_(std::move(meeting)) {
     for (const std::uint16_t port : meeting_.ports()) lines_.push_back({port});
     while (!try_to_join()) {
-      if (!pause()) fail("could not be reached within the connect timeout" + redial_.tried());
-      warn_if_due(meeting_,
-                  [this] { return fmt::format("rank {} has not reached rank 0 yet{}", rank(), redial_.tried()); });
+      if (!pause()) fail("could not be reached within the connect timeout" + dialler_.tried());
+      meeting_.warn_if_due(
+          [this] { return fmt::format("rank {} has not reached rank 0 yet{}", rank(), dialler_.tried()); });
     }
     lines_.clear();
     receive_parts(0);
@@ -46,20 +41,20 @@ class Spoke final : public Bootstrap {
 
   int rank() const override { return meeting_.rank; }
   int size() const override { return meeting_.size; }
-  std::optional<SocketAddress> local_address() const override { return link_.socket.local_address(); }
+  std::optional<SocketAddress> local_address() const override { return link_.local_address(); }
 
   std::vector<Bytes> all_gather(std::span<const std::byte> mine) override {
     // If this fails, the hub's last message says why.
-    link_.socket.send(encode_message(Parts{{Bytes(mine.begin(), mine.end())}}), meeting_.deadline);
+    link_.send(encode_message(Parts{{Bytes(mine.begin(), mine.end())}}), meeting_.deadline);
     return receive_parts(static_cast<std::size_t>(size()));
   }
 
  private:
   bool try_to_join() {
     for (auto line = lines_.begin(); line != lines_.end();) {
-      if (!line->call.socket && (!has_paused_ || Clock::now() < meeting_.deadline)) call(*line);
-      if (line->call.socket && hear(*line)) return true;
-      line = is_foreign(line->call.inbox) ? lines_.erase(line) : line + 1;
+      if (!line->call && (!has_paused_ || Clock::now() < meeting_.deadline)) call(*line);
+      if (line->call && hear(*line)) return true;
+      line = is_foreign(line->call.inbox()) ? lines_.erase(line) : line + 1;
     }
     return false;
   }
@@ -69,9 +64,9 @@ class Spoke final : public Bootstrap {
     has_paused_ = true;
     std::vector<pollfd> calls;
     for (const Line& line : lines_) {
-      if (line.call.socket) calls.push_back(line.call.socket.readable());
+      if (line.call) calls.push_back(line.call.interest());
     }
-    return redial_.pause(meeting_.deadline + (calls.empty() ? milliseconds(0) : kVerdictDelay), calls);
+    return dialler_.pause(meeting_.deadline + (calls.empty() ? milliseconds(0) : kVerdictDelay), calls);
   }
 
   void look_up() {
@@ -79,7 +74,7 @@ class Spoke final : public Bootstrap {
     try {
       addresses_ = resolve(meeting_.point);
     } catch (const Error& error) {  // a scheduler may publish the name only once rank 0 runs
-      redial_.failed(meeting_.point.text(), error.what());
+      dialler_.failed(meeting_.point.text(), error.what());
     }
     looked_up_ = Clock::now();
   }
@@ -87,36 +82,31 @@ class Spoke final : public Bootstrap {
   // Says hello at the first address that takes the call, starting after the one that did last time.
   void call(Line& line) {
     look_up();
-    for (std::size_t tried = 0; tried < addresses_.size() && !line.call.socket; ++tried) {
-      SocketAddress address = addresses_[line.next_address++ % addresses_.size()];
-      if (!meeting_.point.is_local()) address.port() = htons(line.port);
+    for (std::size_t tried = 0; tried < addresses_.size() && !line.call; ++tried) {
+      const SocketAddress address = addresses_[line.next_address++ % addresses_.size()].at_port(line.port);
       line.called = address.text();
-      try {
-        line.call.socket = Socket::connect(address, std::min(Clock::now() + Redial::kLongestDial, meeting_.deadline));
-      } catch (const std::system_error& error) {
-        redial_.failed(line.called, error.code().message());
-      }
+      line.call = dialler_.dial(address, meeting_.deadline);
     }
-    if (!line.call.socket) return;
-    if (line.call.socket.peer_is_another_user()) {
+    if (!line.call) return;
+    if (line.call.peer_is_another_user()) {
       fail("is a process of another user; set DICTCOMM_RENDEZVOUS to another name");
     }
-    redial_.failed(line.called, "connected, but got no answer");
+    dialler_.failed(line.called, "connected, but got no answer");
     const auto left = std::chrono::ceil<milliseconds>(meeting_.deadline - Clock::now());
     const auto patience = static_cast<std::uint64_t>(std::max(left, milliseconds(0)).count());
     const Hello hello{rank(), size(), patience, meeting_.token, meeting_.spare_for(line.port)};
-    line.call.socket.send(encode_message(hello), meeting_.deadline);
-    line.call.socket.wait(POLLIN, Clock::now() + kPromptAnswer);
+    line.call.send(encode_message(hello), meeting_.deadline);
+    line.call.wait(Clock::now() + kPromptAnswer);
   }
 
   // Whether this rank has been admitted. It does not wait.
   bool hear(Line& line) {
-    const bool is_open = line.call.socket.receive(line.call.inbox);
-    if (is_foreign(line.call.inbox) && lines_.size() > 1) {
-      redial_.failed(line.called, "another program answered");
+    const bool is_open = line.call.exchange();
+    if (is_foreign(line.call.inbox()) && lines_.size() > 1) {
+      dialler_.failed(line.called, "another program answered");
       return false;
     }
-    const std::optional<Message> answer = take(line.call);
+    const std::optional<Message> answer = line.call.take(std::bind_front(&Spoke::understand, this));
     if (!answer) {
       if (!is_open) line.call = {};
       return false;
@@ -132,25 +122,17 @@ class Spoke final : public Bootstrap {
     return true;
   }
 
-  std::optional<Message> take(Link& link) const {
+  std::optional<Message> understand(ByteView& bytes) const {
     try {
-      return link.take();
+      return take_message(bytes);
     } catch (const Error& error) {
       fail(fmt::format("cannot be understood: {}", error.what()));
     }
   }
 
-  // Nothing if the connection ended or time ran out.
-  std::optional<Message> receive() {
-    const auto deadline = std::max(meeting_.deadline, Clock::now()) + kVerdictDelay;
-    do {
-      if (std::optional<Message> message = take(link_)) return message;
-    } while (Clock::now() < deadline && link_.socket.wait(POLLIN, deadline) && link_.socket.receive(link_.inbox));
-    return std::nullopt;
-  }
-
   std::vector<Bytes> receive_parts(std::size_t count) {
-    std::optional<Message> message = receive();
+    const auto deadline = std::max(meeting_.deadline, Clock::now()) + kVerdictDelay;
+    std::optional<Message> message = link_.await(std::bind_front(&Spoke::understand, this), deadline);
     if (!message) {
       fail(Clock::now() < meeting_.deadline ? "left during start-up" : "fell silent until the connect timeout");
     }
@@ -171,8 +153,8 @@ class Spoke final : public Bootstrap {
   Clock::time_point looked_up_{};
   std::vector<Line> lines_;
   bool has_paused_ = false;
-  Redial redial_;
-  Link link_;
+  Dialler dialler_;
+  Socket link_;
 };
 
 }  // namespace

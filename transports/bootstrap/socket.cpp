@@ -1,7 +1,7 @@
 #include "transports/bootstrap/socket.hpp"
 
 #include <fcntl.h>
-#include <netinet/in.h>
+#include <fmt/format.h>
 #include <netinet/tcp.h>
 
 #include <algorithm>
@@ -15,6 +15,8 @@ namespace dictcomm::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kLongestPause{100};
 
 [[noreturn]] void fail(int error = errno) { throw std::system_error(error, std::generic_category()); }
 
@@ -62,14 +64,14 @@ Socket Socket::connect(const SocketAddress& address, TimePoint deadline) {
   const int fd = socket.fd_.get();
   if (::connect(fd, address.get(), address.length) != 0) {
     if (errno != EINPROGRESS) fail();
-    if (!socket.wait(POLLOUT, deadline)) fail(ETIMEDOUT);
+    if (!wait({fd, POLLOUT, 0}, deadline)) fail(ETIMEDOUT);
     int error = 0;
     socklen_t length = sizeof error;
     if (getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) != 0) fail();
     if (error != 0) fail(error);
   }
   // While nobody listens, the kernel may pick that very port for this end, and TCP then connects it to itself.
-  if (address.family() != AF_UNIX && socket.local_address().text() == address.text()) fail(ECONNREFUSED);
+  if (address.family() != AF_UNIX && socket.local_address() == address) fail(ECONNREFUSED);
   return socket;
 }
 
@@ -86,29 +88,32 @@ Socket Socket::accept() const {
   return Socket(fd);
 }
 
-bool Socket::send(std::span<const std::byte> bytes, TimePoint deadline) const {
+bool Socket::send(ByteView bytes, TimePoint deadline) const {
   while (!bytes.empty()) {
     const ssize_t sent = ::send(fd_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent >= 0) {
       bytes = bytes.subspan(static_cast<std::size_t>(sent));
-    } else if (!would_block() || Clock::now() >= deadline || !wait(POLLOUT, deadline)) {
+    } else if (!would_block() || Clock::now() >= deadline || !wait({fd_.get(), POLLOUT, 0}, deadline)) {
       return false;
     }
   }
   return true;
 }
 
-bool Socket::receive(Bytes& buffer) const {
+void Socket::post(ByteView bytes) {
+  outbox_.insert(outbox_.end(), bytes.begin(), bytes.end());
+  if (outbox_.empty()) return;
+  const ssize_t sent = ::send(fd_.get(), outbox_.data(), outbox_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sent > 0) outbox_.erase(outbox_.begin(), outbox_.begin() + sent);
+}
+
+bool Socket::exchange() {
+  post({});
   std::byte chunk[64 << 10];
   const ssize_t received = recv(fd_.get(), chunk, sizeof chunk, MSG_DONTWAIT);
   if (received < 0) return would_block();
-  buffer.insert(buffer.end(), chunk, chunk + received);
+  inbox_.insert(inbox_.end(), chunk, chunk + received);
   return received > 0;
-}
-
-bool Socket::wait(short events, TimePoint deadline) const {
-  pollfd entry{fd_.get(), events, 0};
-  return poll_until({&entry, 1}, deadline);
 }
 
 SocketAddress Socket::local_address() const {
@@ -123,6 +128,27 @@ bool Socket::peer_is_another_user() const {
   socklen_t length = sizeof peer;
   if (getsockopt(fd_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) fail();
   return peer.uid != geteuid();
+}
+
+Socket Dialler::dial(const SocketAddress& address, Clock::time_point deadline) {
+  try {
+    return Socket::connect(address, std::min(Clock::now() + kLongestDial, deadline));
+  } catch (const std::system_error& error) {
+    failed(address.text(), error.code().message());
+    return {};
+  }
+}
+
+bool Dialler::pause(Clock::time_point deadline, std::span<pollfd> calls) {
+  poll_until(calls, std::min(Clock::now() + pause_, deadline));
+  pause_ = std::min(2 * pause_, kLongestPause);
+  return Clock::now() < deadline;
+}
+
+std::string Dialler::tried() const {
+  std::string text;
+  for (const auto& [where, outcome] : outcomes_) text += fmt::format("; tried {} ({})", where, outcome);
+  return text;
 }
 
 }  // namespace dictcomm::detail

@@ -264,7 +264,7 @@ void FailureDetector::serve() {
     std::vector<pollfd> interests{{wakeup_.get(), POLLIN, 0}};
     for (const Neighbour& neighbour : neighbours_) interests.push_back(neighbour.link.interest());
     const std::size_t polled = neighbours_.size();
-    for (const Socket& socket : listener_.sockets()) interests.push_back(socket.readable());
+    for (const Socket& socket : listener_.sockets()) interests.push_back(socket.interest());
     const Clock::time_point until = leaving_by_.value_or(Clock::now() + kHelloLimit);
     lock.unlock();
     try {

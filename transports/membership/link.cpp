@@ -1,7 +1,6 @@
 #include "transports/membership/link.hpp"
 
 #include <fmt/format.h>
-#include <netinet/in.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -22,13 +21,6 @@ std::uint64_t random_word() {
   return std::uint64_t{source()} << 32 | source();
 }
 
-SocketAddress address_from(const void* address, std::size_t length) {
-  SocketAddress copy;
-  copy.length = static_cast<socklen_t>(std::min(length, sizeof copy.storage));
-  std::memcpy(&copy.storage, address, copy.length);
-  return copy;
-}
-
 bool is_whole(const SocketAddress& address) {
   if (address.family() == AF_INET) return address.length == sizeof(sockaddr_in);
   if (address.family() == AF_INET6) return address.length == sizeof(sockaddr_in6);
@@ -36,14 +28,10 @@ bool is_whole(const SocketAddress& address) {
 }
 
 Socket listen_everywhere() {
-  const sockaddr_in6 both{
-      .sin6_family = AF_INET6, .sin6_port = 0, .sin6_flowinfo = 0, .sin6_addr = in6addr_any, .sin6_scope_id = 0};
-  const sockaddr_in only_ipv4{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {INADDR_ANY}, .sin_zero = {}};
   try {
-    // Dual-stack, as Linux has it by default.
-    return Socket::listen(address_from(&both, sizeof both));
-  } catch (const std::system_error&) {
-    return Socket::listen(address_from(&only_ipv4, sizeof only_ipv4));
+    return Socket::listen(numeric_address("::"));  // dual-stack, as Linux has it by default
+  } catch (const std::runtime_error&) {
+    return Socket::listen(numeric_address("0.0.0.0"));
   }
 }
 
@@ -67,29 +55,22 @@ void greet(Link link, const Hello& hello, int world_size, Clock::time_point dead
 }  // namespace
 
 void Link::send(const Message& message) {
-  if (unsent_.size() > kMostUnsent &&
+  if (socket_.unsent_bytes() > kMostUnsent &&
       (std::holds_alternative<Query>(message) || std::holds_alternative<Status>(message)))
     return;
   ByteWriter bytes;
   write_message(message, bytes);
-  unsent_.insert(unsent_.end(), bytes.view().begin(), bytes.view().end());
-  flush();
-}
-
-void Link::flush() {
-  if (unsent_.empty()) return;
-  const ssize_t sent = ::send(socket_.readable().fd, unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (sent > 0) unsent_.erase(unsent_.begin(), unsent_.begin() + sent);
+  socket_.post(bytes.view());
 }
 
 bool Link::exchange(std::vector<Message>& received, int world_size) {
+  const auto take_all = [&](ByteView& bytes) {
+    while (std::optional<Message> message = take_message(bytes, world_size)) received.push_back(std::move(*message));
+    return true;
+  };
   try {
-    flush();
-    const bool is_open = socket_.receive(unread_);
-    ByteView rest = unread_;
-    while (std::optional<Message> message = take_message(rest, world_size)) received.push_back(std::move(*message));
-    unread_.erase(unread_.begin(), unread_.end() - std::ssize(rest));
-    return is_open;
+    const bool is_open = socket_.exchange();
+    return socket_.take(take_all) && is_open;
   } catch (const std::runtime_error&) {
     return false;
   }
@@ -103,13 +84,11 @@ Listener::Listener(bool single_host) : secret_{random_word(), random_word()} {
 Contact Listener::contact(const std::optional<SocketAddress>& likely) const {
   std::vector<SocketAddress> addresses{sockets_[0].local_address()};
   if (sockets_.size() > 1) {
-    SocketAddress bound = sockets_[1].local_address();
     std::vector<SocketAddress> others = host_addresses();
     if (likely && likely->family() != AF_UNIX) others.insert(others.begin(), *likely);
-    for (SocketAddress& address : others) {
-      address.port() = bound.port();
-      const auto same = [&address](const SocketAddress& known) { return known.text() == address.text(); };
-      if (std::ranges::none_of(addresses, same)) addresses.push_back(address);
+    for (const SocketAddress& other : others) {
+      const SocketAddress address = other.at_port(sockets_[1].local_address().port());
+      if (std::ranges::count(addresses, address) == 0) addresses.push_back(address);
     }
   }
   return {secret_, addresses};
@@ -129,7 +108,7 @@ Contact read_contact(ByteView bytes) {
   while (reader.left() != 0) {
     const ByteView raw = reader.get_block();
     if (raw.size() <= sizeof(sa_family_t) ||
-        !is_whole(contact.addresses.emplace_back(address_from(raw.data(), raw.size()))))
+        !is_whole(contact.addresses.emplace_back(SocketAddress::from(raw.data(), raw.size()))))
       throw_corrupt("a rank's control address is of no known kind");
   }
   return contact;

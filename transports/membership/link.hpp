@@ -12,23 +12,17 @@ namespace dictcomm::detail::control {
 /// One control socket. Nothing here blocks, so a stopped peer holds up nobody.
 class Link {
  public:
-  explicit Link(Socket socket) : socket_(std::move(socket)), process_(socket_.readable().fd) {}
+  explicit Link(Socket socket) : socket_(std::move(socket)), process_(socket_.interest().fd) {}
 
   void send(const Message& message);
   /// Sends what is left over, and appends what has come. False once the peer has gone, or has sent nonsense.
   bool exchange(std::vector<Message>& received, int world_size);
-  pollfd interest() const {
-    return {socket_.readable().fd, static_cast<short>(POLLIN | (unsent_.empty() ? 0 : POLLOUT)), 0};
-  }
+  pollfd interest() const { return socket_.interest(); }
   const PeerProcess& process() const { return process_; }
 
  private:
-  void flush();
-
   Socket socket_;
   PeerProcess process_;
-  Bytes unsent_;
-  Bytes unread_;
 };
 
 /// What the others need in order to dial a rank.

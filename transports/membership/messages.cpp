@@ -1,5 +1,7 @@
 #include "transports/membership/messages.hpp"
 
+#include "transports/bootstrap/messages.hpp"
+
 namespace dictcomm::detail::control {
 namespace {
 
@@ -18,10 +20,9 @@ Notice get_notice(ByteReader& reader, int world_size) {
 
 }  // namespace
 
-// A message is its length in 4 bytes, its position in Message in one, and its fields.
+// The kind on the envelope is the position in Message.
 void write_message(const Message& message, ByteWriter& out) {
   ByteWriter body;
-  body.put(static_cast<std::uint8_t>(message.index()));
   if (const auto* hello = std::get_if<Hello>(&message)) {
     body.put(hello->secret);
     body.put_count(hello->from);
@@ -44,20 +45,15 @@ void write_message(const Message& message, ByteWriter& out) {
   } else if (const auto* roll = std::get_if<Roll>(&message)) {
     body.put_count(roll->count - 1);
   }
-  out.put(static_cast<std::uint32_t>(body.size()));
-  out.append(body.view());
+  rendezvous::write_envelope({static_cast<std::uint16_t>(message.index()), body.view()}, out);
 }
 
 std::optional<Message> take_message(ByteView& bytes, int world_size) {
-  ByteReader all(bytes);
-  if (all.left() < sizeof(std::uint32_t)) return std::nullopt;
-  const auto length = all.get<std::uint32_t>();
-  if (length > kLongestMessage) throw_corrupt("a control message is too long");
-  if (all.left() < length) return std::nullopt;
-  ByteReader body(all.take(length));
-  bytes = all.rest();
+  const auto envelope = rendezvous::take_envelope(bytes, kLongestMessage);
+  if (!envelope) return std::nullopt;
+  ByteReader body(envelope->body);
   // clang-format off
-  switch (body.get<std::uint8_t>()) {
+  switch (envelope->kind) {
     case 0: return Hello{body.get<Secret>(), get_rank(body, world_size)};
     case 1: return Welcome{};
     case 2: return Farewell{};

@@ -62,7 +62,7 @@ struct Roll {
 using Message = std::variant<Hello, Welcome, Farewell, Notice, Query, Status, Withdrawal, Death, Roll>;
 
 void write_message(const Message& message, ByteWriter& out);
-/// Takes one message off the front, or nothing if it is not all there yet. Throws `corrupt_data`.
+/// Takes one message off the front, or nothing if it is not all there yet. Throws an Error for anything else.
 std::optional<Message> take_message(ByteView& bytes, int world_size);
 
 }  // namespace dictcomm::detail::control

@@ -59,7 +59,7 @@ lint_files() {
         code+=("$file")
         if [[ $file == */pmix.cpp ]] && ! grep -qF "$root/$file" "$build_dir/compile_commands.json"; then
           say "clang-tidy skips $file, as this build has not found pmix.h"
-        elif [[ $file =~ device/cuda|tests/(device|stand_in)/|bench/gpu/ ]] &&
+        elif [[ $file =~ transports/cuda/cuda|tests/(device|stand_in)/|bench/gpu/ ]] &&
           ! grep -qF "$root/$file" "$build_dir/compile_commands.json"; then
           say "clang-tidy skips $file, as this build has not found CUDA"
         elif [[ $file == */torch/* || $file == python/* ]] && ! can_get_torch; then

@@ -3,7 +3,6 @@
 
 #include "base/quarantine.hpp"
 #include "runtime/state.hpp"
-#include "serialization/value_access.hpp"
 
 namespace dictcomm {
 
@@ -19,39 +18,7 @@ struct detail::Pending {
 
 namespace {
 
-using detail::Call;
-
-/// What an async call needs of the thread that made it: its device, and the work that was in its stream. The call waits
-/// for that much and then uses a stream of its own, so that it overlaps with what the caller queues meanwhile.
-class Submission {
- public:
-  /// What is wrong with the stream goes into `refusal`, for all ranks to hear.
-  Submission(const Dict& dict, Stream stream, std::string& refusal) {
-    Device device;
-    const auto is_on_device = [&device](const Tensor& tensor) {
-      device = tensor.device();
-      return !device.is_host();
-    };
-    try {
-      if (!detail::any_tensor(dict, is_on_device)) return;
-      detail::Gpu& gpu = detail::Gpu::open(device);
-      detail::refuse_capture(gpu, stream);
-      is_ready_ = detail::end_of(gpu.api(), stream);
-    } catch (const Error& error) {
-      // The call itself refuses a dict that is too deep to search.
-      if (refusal.empty() && !device.is_host()) refusal = error.what();
-    }
-  }
-
-  detail::Devices::Background await(Call& call, detail::Devices& devices) const {
-    if (is_ready_) call.group().wait_until(is_ready_);
-    return {devices, device_};
-  }
-
- private:
-  std::optional<int> device_ = detail::current_device();
-  detail::Condition is_ready_;
-};
+using detail::Call, detail::Submission;
 
 /// Runs `work` and returns a ready future, the only owner of its result or exception. If two threads shared an
 /// exception, ThreadSanitizer would report a race, because it cannot see libstdc++ count the owners.

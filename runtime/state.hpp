@@ -11,7 +11,7 @@
 #include "runtime/collectives/gather.hpp"
 #include "runtime/collectives/reduce/all_reduce.hpp"
 #include "runtime/core/call_queue.hpp"
-#include "runtime/memory.hpp"
+#include "runtime/device/memory.hpp"
 
 namespace dictcomm {
 

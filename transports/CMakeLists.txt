@@ -1,6 +1,6 @@
 add_library(dictcomm_transports OBJECT
   membership/link.cpp membership/messages.cpp membership/roll_call.cpp membership/failure_detector.cpp
-  cuda/deferred_frees.cpp cuda/disposal.cpp cuda/gpu.cpp cuda/queue.cpp
+  cuda/deferred_frees.cpp cuda/gpu.cpp cuda/queue.cpp
   shm/mapped_transport.cpp ucx/choices.cpp ucx/cuda_module.cpp ucx/defaults.cpp ucx/exit_gate.cpp ucx/guest.cpp
   ucx/net_devices.cpp ucx/ucx_transport.cpp ucx/worker.cpp)
 target_link_libraries(dictcomm_transports PUBLIC dictcomm_base ucx::ucp ucx::ucs Threads::Threads ${CMAKE_DL_LIBS})
@@ -11,7 +11,7 @@ add_subdirectory(bootstrap)
 if(DICTCOMM_WITH_CUDA)
   set(kernels ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
   add_fat_binary(${kernels} ${CMAKE_CURRENT_SOURCE_DIR}/cuda/cuda_kernels.cu)
-  add_library(dictcomm_cuda STATIC cuda/cuda.cpp cuda/cuda_driver.cpp ${kernels})
+  add_library(dictcomm_cuda STATIC cuda/cuda.cpp ${kernels})
   set_source_files_properties(cuda/cuda.cpp PROPERTIES
     OBJECT_DEPENDS ${kernels} COMPILE_DEFINITIONS DICTCOMM_KERNELS="${kernels}")
   target_link_libraries(dictcomm_cuda PRIVATE dictcomm_options dictcomm_cuda_headers)

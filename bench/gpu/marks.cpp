@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/device/device_link.hpp"
+#include "runtime/device/devices.hpp"
 
 namespace dictcomm::bench {
 namespace {
@@ -51,7 +51,7 @@ class Move final : public Contender {
 /// What lies beneath a communicator, and a message from rank 0 to rank 1.
 struct Wire {
   Wire(const Rig& rig, DevicePath path)
-      : exchange(detail::connect_world(rig.config(path))),
+      : group(detail::connect_world(rig.config(path))),
         gpu(detail::Gpu::open(Device::cuda(rig.device))),
         memory(gpu.scratch(kBytes, detail::wait_outside_call)) {
     if (rig.rank == 0) sends.push_back({1, {memory.get(), kBytes}, memory});
@@ -64,7 +64,11 @@ struct Wire {
     return group;
   }
 
-  detail::DeviceLink link() { return {restarted(), &gpu, detail::Probe(restarted(), &gpu)}; }
+  detail::DeviceLink& link() {
+    restarted();
+    devices.bind(gpu.device());
+    return *devices.link();
+  }
 
   const void* through(detail::DeviceLink& link) {
     restarted();
@@ -73,6 +77,7 @@ struct Wire {
   }
 
   detail::Group group;
+  detail::Devices devices{group};
   detail::Gpu& gpu;
   detail::Memory memory;
   std::vector<detail::DeviceMessage> sends, receives;
@@ -141,7 +146,7 @@ std::int64_t measure_probe_and_checksums(Rig& rig) {
   Wire wire(rig, DevicePath::automatic);
   comm.barrier();
   const double start = now();
-  const detail::DeviceLink link = wire.link();
+  const detail::DeviceLink& link = wire.link();
   const double set_up = largest(now() - start);
   // A rank probes its links to one peer after another.
   const double probe = largest(std::chrono::duration<double>(link.probe_time()).count()) / (rig.size - 1);
@@ -153,7 +158,7 @@ std::int64_t measure_probe_and_checksums(Rig& rig) {
   }
   Wire forced(rig, DevicePath::direct);
   try {
-    detail::DeviceLink direct = forced.link();
+    detail::DeviceLink& direct = forced.link();
     Move transfer(rig, 0, 1, forced.memory.get(), [&] { return forced.through(direct); });
     return print(rig, {"direct transfer, 64 MiB"}, take_turns(rig, comm, {&transfer}, kBudgetSeconds));
   } catch (const Error& error) {
@@ -165,7 +170,7 @@ std::int64_t measure_probe_and_checksums(Rig& rig) {
 std::int64_t measure_staging(Rig& rig) {
   Communicator comm = Communicator::connect(rig.config(DevicePath::staged));
   Wire wire(rig, DevicePath::staged);
-  detail::DeviceLink link = wire.link();
+  detail::DeviceLink& link = wire.link();
   const Buffer pinned = pinned_buffer(kBytes);
   std::byte* device = wire.memory.get();
   const auto copy_on = [&rig](int rank, std::byte* to, const std::byte* from) {

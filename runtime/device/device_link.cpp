@@ -1,5 +1,4 @@
-#include "runtime/device/device_link.hpp"
-
+// The one DeviceLink: it probes each pair of ranks, and then picks the direct or the staged path for it.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -8,6 +7,9 @@
 #include <random>
 
 #include "base/rank_list.hpp"
+#include "runtime/device/direct_link.hpp"
+#include "runtime/device/probe.hpp"
+#include "runtime/device/staging.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -25,9 +27,43 @@ std::vector<DeviceMessage> select(DeviceMessages messages, Predicate predicate) 
   return chosen;
 }
 
-}  // namespace
+class ProbedLink final : public DeviceLink {
+ public:
+  /// All ranks call this together, in a world of two or more. `gpu` is null on one without a device. Throws `device`.
+  ProbedLink(Group& group, Gpu* gpu, Probe probe);
 
-DeviceLink::DeviceLink(Group& group, Gpu* gpu, Probe probe) : group_(group), gpu_(gpu) {
+  void transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) override;
+  bool has_device(int rank) const override { return has_device_[rank]; }
+  bool all_have_devices() const override { return std::ranges::count(has_device_, false) == 0; }
+  Verdict verdict(int from, int to) const override { return verdicts_[index(from, to)]; }
+  std::string path(int peer) const override;
+  std::chrono::nanoseconds probe_time() const override { return probe_time_; }
+
+ private:
+  std::size_t index(int from, int to) const { return static_cast<std::size_t>(from) * has_device_.size() + to; }
+  std::uint64_t meet();
+  void start_direct();
+  void demote(int from, int to, Verdict found);
+  void probe_staged(Probe& probe, int shift, std::uint64_t nonce);
+  void probe_direct(Probe& probe, int shift, std::uint64_t nonce);
+  void race(const Probe& probe, int shift, bool within_hosts);
+  bool transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest);
+  void report_faults();
+
+  Group& group_;
+  Gpu* gpu_;
+  std::vector<bool> has_device_;
+  std::vector<Verdict> verdicts_;
+  bool any_direct_ = false;
+  // Up to here, the checksums and their exchanges would cost more than staging does.
+  std::size_t largest_staged_ = group_.settings().eager_bytes;
+  bool has_warned_ = false;
+  std::chrono::nanoseconds probe_time_{};
+  std::optional<Staging> staging_;
+  std::optional<DirectLink> direct_;
+};
+
+ProbedLink::ProbedLink(Group& group, Gpu* gpu, Probe probe) : group_(group), gpu_(gpu) {
   std::uint64_t nonce = meet();
   staging_.emplace(group, gpu);
   start_direct();
@@ -46,7 +82,7 @@ DeviceLink::DeviceLink(Group& group, Gpu* gpu, Probe probe) : group_(group), gpu
 }
 
 /// Rules out the pairs that need no trial, and gives a number that is fresh and the same on all ranks.
-std::uint64_t DeviceLink::meet() {
+std::uint64_t ProbedLink::meet() {
   const World& world = group_.world();
   ByteWriter mine;
   mine.put(std::random_device()());
@@ -83,7 +119,7 @@ std::uint64_t DeviceLink::meet() {
 }
 
 /// Only on the ranks that are still in a direct pair.
-void DeviceLink::start_direct() {
+void ProbedLink::start_direct() {
   const int size = group_.size();
   std::vector<bool> is_needed(size);
   for (int from = 0; from < size; ++from) {
@@ -103,12 +139,12 @@ void DeviceLink::start_direct() {
 }
 
 /// The first reason stands.
-void DeviceLink::demote(int from, int to, Verdict found) {
+void ProbedLink::demote(int from, int to, Verdict found) {
   if (Verdict& standing = verdicts_.at(index(from, to)); standing == Verdict::direct) standing = found;
 }
 
 /// Tries the pairs from each rank to the one `shift` further on.
-void DeviceLink::probe_staged(Probe& probe, int shift, std::uint64_t nonce) {
+void ProbedLink::probe_staged(Probe& probe, int shift, std::uint64_t nonce) {
   const int size = group_.size();
   const int me = group_.rank();
   const int next = has_device(me) ? (me + shift) % size : -1;
@@ -130,7 +166,7 @@ void DeviceLink::probe_staged(Probe& probe, int shift, std::uint64_t nonce) {
   }
 }
 
-void DeviceLink::probe_direct(Probe& probe, int shift, std::uint64_t nonce) {
+void ProbedLink::probe_direct(Probe& probe, int shift, std::uint64_t nonce) {
   const int size = group_.size();
   const int me = group_.rank();
   const int to = (me + shift) % size;
@@ -172,7 +208,7 @@ void DeviceLink::probe_direct(Probe& probe, int shift, std::uint64_t nonce) {
 
 /// Times both paths for the direct pairs that are `shift` apart, and within or between hosts. They run side by side, as
 /// in a call, so the slowest speaks for them all.
-void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
+void ProbedLink::race(const Probe& probe, int shift, bool within_hosts) {
   const World& world = group_.world();
   const auto after = [&](int rank) { return (rank + shift) % world.size; };
   std::vector<int> senders;
@@ -215,7 +251,7 @@ void DeviceLink::race(const Probe& probe, int shift, bool within_hosts) {
   }
 }
 
-void DeviceLink::transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
+void ProbedLink::transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
   const int me = group_.rank();
   if (!any_direct_ || largest <= largest_staged_) return staging_->transfer(sends, receives);
   const auto goes_direct = [&](int peer) { return verdict(me, peer) == Verdict::direct; };
@@ -226,7 +262,7 @@ void DeviceLink::transfer(DeviceMessages sends, DeviceMessages receives, std::si
 }
 
 /// False if some pair has been demoted.
-bool DeviceLink::transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
+bool ProbedLink::transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
   const DirectLink::Outcome outcome = direct_->transfer(sends, receives, largest);
   if (!outcome.stuck.empty()) {
     throw Error(Errc::device,
@@ -238,7 +274,7 @@ bool DeviceLink::transfer_direct(DeviceMessages sends, DeviceMessages receives, 
   return outcome.damaged.empty();
 }
 
-void DeviceLink::report_faults() {
+void ProbedLink::report_faults() {
   const bool must_be_direct = group_.settings().device_path == DevicePath::direct;
   std::string pairs;
   std::vector<int> ranks;
@@ -279,11 +315,30 @@ void DeviceLink::report_faults() {
                   pairs, kFaultyLinkAdvice));
 }
 
-std::string DeviceLink::path(int peer) const {
+std::string ProbedLink::path(int peer) const {
   const Verdict found = verdict(group_.rank(), peer);
   if (found == Verdict::direct) return "direct (" + direct_->transports(peer) + ")";
   const bool has_cause = found == Verdict::cannot_start && direct_;
   return fmt::format("staged: {}{}", reason(found), has_cause ? "; " + direct_->trouble() : "");
+}
+
+}  // namespace
+
+DeviceLink* Devices::link(Call& call, Stream stream) {
+  if (!link_ && group_.size() > 1) {
+    std::optional<Probe> probe;
+    call.vote([&] {
+      if (gpu() != nullptr) queue(stream);
+      probe.emplace(group_, gpu());
+    });
+    link_ = std::make_unique<ProbedLink>(group_, gpu(), std::move(probe.value()));
+  }
+  return link();
+}
+
+DeviceLink* Devices::link() {
+  if (!link_ && group_.size() > 1) link_ = std::make_unique<ProbedLink>(group_, gpu(), Probe(group_, gpu()));
+  return link_.get();
 }
 
 }  // namespace dictcomm::detail

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "serialization/value_access.hpp"
+
 namespace dictcomm::detail {
 
 void Devices::bind_slowly(Device device) {
@@ -38,28 +40,28 @@ Reservation Devices::take_spare() {
   return {gpu_->hand_over(std::exchange(spare_, nullptr), kSpareBytes), kSpareBytes};
 }
 
-DeviceLink* Devices::link(Call& call, Stream stream) {
-  if (!link_ && group_.size() > 1) {
-    std::optional<Probe> probe;
-    call.vote([&] {
-      if (gpu() != nullptr) queue(stream);
-      probe.emplace(group_, gpu());
-    });
-    link_.emplace(group_, gpu(), std::move(probe.value()));
-  }
-  return link();
-}
-
-DeviceLink* Devices::link() {
-  if (!link_ && group_.size() > 1) link_.emplace(group_, gpu(), Probe(group_, gpu()));
-  return link_ ? &*link_ : nullptr;
-}
-
 std::vector<std::string> Devices::paths() const {
   std::vector<std::string> paths;
   for (int peer = 0; link_ && peer < group_.size(); ++peer)
     paths.push_back(peer == group_.rank() ? "self" : link_->path(peer));
   return paths;
+}
+
+Submission::Submission(const Dict& dict, Stream stream, std::string& refusal) {
+  Device device;
+  const auto is_on_device = [&device](const Tensor& tensor) {
+    device = tensor.device();
+    return !device.is_host();
+  };
+  try {
+    if (!any_tensor(dict, is_on_device)) return;
+    Gpu& gpu = Gpu::open(device);
+    refuse_capture(gpu, stream);
+    is_ready_ = end_of(gpu.api(), stream);
+  } catch (const Error& error) {
+    // The call itself refuses a dict that is too deep to search.
+    if (refusal.empty() && !device.is_host()) refusal = error.what();
+  }
 }
 
 }  // namespace dictcomm::detail

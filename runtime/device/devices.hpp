@@ -1,13 +1,46 @@
+// What the rest of the runtime knows of devices. This header has the communicator's device and its link to the others';
+// tensor_moves.hpp has what a rank does on its device alone. The probe and the two paths lie behind DeviceLink.
 #pragma once
 #include <optional>
 #include <string>
 #include <vector>
 
+#include <dictcomm/value.hpp>
+
 #include "runtime/core/call.hpp"
-#include "runtime/device/device_link.hpp"
+#include "runtime/device/verdict.hpp"
 #include "transports/cuda/queue.hpp"
 
 namespace dictcomm::detail {
+
+/// Device memory to send to a peer or receive from it: aligned to 16 bytes, a multiple of that long, and with no work
+/// pending on it. A rank with no device receives into host memory.
+struct DeviceMessage {
+  int peer;
+  std::span<std::byte> bytes;
+  Memory owner;
+};
+using DeviceMessages = std::span<const DeviceMessage>;
+
+/// Moves device memory between ranks, and trusts no path unseen. A pair of ranks goes direct only after a probe has
+/// crossed it intact, and faster than through the host, and for as long as every payload's checksum matches; otherwise
+/// it is staged. All ranks know all verdicts.
+class DeviceLink {
+ public:
+  virtual ~DeviceLink() = default;
+
+  /// All ranks call this together, with at most one message each way for a peer. `largest` is the size of the largest
+  /// message between any ranks. On return, what was received is complete and right.
+  virtual void transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) = 0;
+
+  virtual bool has_device(int rank) const = 0;
+  virtual bool all_have_devices() const = 0;
+  virtual Verdict verdict(int from, int to) const = 0;
+  /// Of what this rank sends to the peer: "direct (cuda_ipc)", or "staged: " and why.
+  virtual std::string path(int peer) const = 0;
+  /// What opening the link spent on probes, without starting UCX or pinning memory.
+  virtual std::chrono::nanoseconds probe_time() const = 0;
+};
 
 /// A communicator's one device and its link to the others'. Both wait for the first call that needs them, so a
 /// program with only host values never touches a GPU.
@@ -66,7 +99,24 @@ class Devices {
   Gpu* gpu_ = nullptr;
   const Background* background_ = nullptr;
   Memory spare_;
-  std::optional<DeviceLink> link_;
+  std::unique_ptr<DeviceLink> link_;
+};
+
+/// What an async call needs of the thread that made it: its device, and the work that was in its stream. The call waits
+/// for that much and then uses a stream of its own, so that it overlaps with what the caller queues meanwhile.
+class Submission {
+ public:
+  /// What is wrong with the stream goes into `refusal`, for all ranks to hear.
+  Submission(const Dict& dict, Stream stream, std::string& refusal);
+
+  Devices::Background await(Call& call, Devices& devices) const {
+    if (is_ready_) call.group().wait_until(is_ready_);
+    return {devices, device_};
+  }
+
+ private:
+  std::optional<int> device_ = current_device();
+  Condition is_ready_;
 };
 
 }  // namespace dictcomm::detail

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 constexpr auto kFirstWindow = 20ms;
 constexpr auto kLongestWindow = 500ms;
 constexpr std::size_t kSlowestBytesPerMs = 50'000;
-constexpr std::size_t kPiecesPerArena = 64;
+constexpr std::size_t kChunksPerArena = 64;
 constexpr std::size_t kLargestArena = 64 << 20;
 
 enum class State : std::uint8_t { done, waiting, gave_up };
@@ -32,14 +32,14 @@ std::shared_mutex& mappings_mutex() {
 }
 
 std::size_t lane_bytes(const Group& group) {
-  const std::size_t arena = std::min(kPiecesPerArena * group.settings().chunk_bytes, kLargestArena);
+  const std::size_t arena = std::min(kChunksPerArena * group.settings().chunk_bytes, kLargestArena);
   return round_up(std::max<std::size_t>(arena / 2 / (group.size() - 1), 1), 256);
 }
 
 }  // namespace
 
 DirectLink::DirectLink(Group& group, Gpu* gpu)
-    : group_(group), gpu_(gpu), lane_bytes_(lane_bytes(group)), disposal_(gpu) {
+    : group_(group), gpu_(gpu), lane_bytes_(lane_bytes(group)), disposal_(gpu != nullptr ? &gpu->api() : nullptr) {
   ByteWriter mine;
   mine.put(gpu != nullptr ? start() : Verdict::no_device);
   mine.put_text(std::exchange(trouble_, {}));

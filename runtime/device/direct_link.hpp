@@ -4,9 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/device/staging.hpp"
-#include "runtime/device/verdict.hpp"
-#include "transports/cuda/queue.hpp"
+#include "runtime/device/devices.hpp"
 
 namespace dictcomm::detail {
 

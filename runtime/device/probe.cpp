@@ -4,7 +4,6 @@
 
 #include "base/buffer_pool.hpp"
 #include "base/hash.hpp"
-#include "transports/cuda/queue.hpp"
 
 namespace dictcomm::detail {
 namespace {

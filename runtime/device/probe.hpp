@@ -3,8 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "runtime/device/staging.hpp"
-#include "runtime/device/verdict.hpp"
+#include "runtime/device/devices.hpp"
 
 namespace dictcomm::detail {
 

@@ -7,7 +7,7 @@
 namespace dictcomm::detail {
 namespace {
 
-/// Four pieces are under way at a time, shared among the peers.
+/// Four chunks are under way at a time, shared among the peers.
 std::size_t chunk_bytes(const Group& group) {
   constexpr std::size_t kAlignment = 256;
   return std::max(4 * group.settings().chunk_bytes / (group.size() - 1) / kAlignment, std::size_t{1}) * kAlignment;
@@ -20,7 +20,7 @@ Staging::Staging(Group& group, Gpu* gpu)
       gpu_(gpu),
       chunk_bytes_(chunk_bytes(group)),
       box_bytes_(kSlots * chunk_bytes_ * (group.size() - 1)),
-      disposal_(gpu),
+      disposal_(gpu != nullptr ? &gpu->api() : nullptr),
       peer_outboxes_(group.size()),
       mapped_by_(group.size()) {
   map_outboxes();

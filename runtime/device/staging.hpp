@@ -5,19 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "runtime/core/group.hpp"
-#include "transports/cuda/disposal.hpp"
+#include "runtime/device/devices.hpp"
 
 namespace dictcomm::detail {
-
-/// Device memory to send to a peer or receive from it: aligned to 16 bytes, a multiple of that long, and with no work
-/// pending on it. A rank with no device receives into host memory.
-struct DeviceMessage {
-  int peer;
-  std::span<std::byte> bytes;
-  Memory owner;
-};
-using DeviceMessages = std::span<const DeviceMessage>;
 
 /// Moves device memory through pinned host memory, in chunks, so that the copies on both sides overlap. A peer on this
 /// host maps the sender's pinned memory and reads it from there; others are sent each chunk.

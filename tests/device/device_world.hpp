@@ -8,7 +8,7 @@
 
 #include "tests/device/driver.hpp"
 #include "tests/runtime/world.hpp"
-#include "transports/cuda/handles.hpp"
+#include "transports/cuda/accelerator.hpp"
 
 namespace dictcomm::test {
 

@@ -1,10 +1,10 @@
+#include <cuda.h>
+#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <array>
 
-#include "base/waiting.hpp"
 #include "transports/cuda/accelerator.hpp"
-#include "transports/cuda/cuda_driver.hpp"
 
 // What nvcc has made of cuda_kernels.cu.
 __asm__(
@@ -24,7 +24,42 @@ constexpr std::array kReduceKernels{"dictcomm_reduce_truth", "dictcomm_reduce_i6
 
 constexpr unsigned kSyncMemops = 0x80;  // CU_CTX_SYNC_MEMOPS, which CUDA 12.0 lacks
 
-const CudaDriver& cuda() { return cuda_driver(); }
+// cuda.h turns some of these names into those of later versions, here and at each use.
+// clang-format off
+#define DICTCOMM_CUDA_FUNCTIONS(X)                                                                                  \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuGetProcAddress)                                           \
+  X(cuDeviceGetCount) X(cuDeviceGetName) X(cuDeviceGetUuid_v2) X(cuDeviceGetAttribute) X(cuDeviceCanAccessPeer)     \
+  X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxGetDevice) X(cuCtxGetFlags)             \
+  X(cuCtxSynchronize) X(cuThreadExchangeStreamCaptureMode)                                                          \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemPoolCreate) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync)                        \
+  X(cuMemHostAlloc) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyAsync) X(cuMemPoolTrimTo)                 \
+  X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamIsCapturing)                                                       \
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery)                                               \
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)
+// clang-format on
+
+/// The driver is looked up and not linked, so that the library loads on a machine without one. The CUDA runtime is
+/// not used at all: the program may have any version of it, and going back to a thread's device would make a context.
+struct CudaDriver {
+  void* find(const char* symbol) {
+    void* const function = is_loaded ? dlsym(library, symbol) : nullptr;
+    is_loaded = function != nullptr;
+    return function;
+  }
+
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  bool is_loaded = library != nullptr;  ///< then none of the functions is null
+#define DICTCOMM_TEXT(symbol) #symbol
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define DICTCOMM_FIND(name) decltype(::name)* name = reinterpret_cast<decltype(::name)*>(find(DICTCOMM_TEXT(name)));
+  DICTCOMM_CUDA_FUNCTIONS(DICTCOMM_FIND)
+};
+
+/// Loading it starts nothing.
+const CudaDriver& cuda() {
+  static const CudaDriver kDriver{};
+  return kDriver;
+}
 
 const char* text_of(CUresult status) {
   const char* text = nullptr;

@@ -1,10 +1,11 @@
+// Letting go of what a device may still be using, without waiting for it.
 #pragma once
 #include <atomic>
 #include <cstddef>
 #include <mutex>
 #include <vector>
 
-#include "transports/cuda/handles.hpp"
+#include "transports/cuda/accelerator.hpp"
 
 namespace dictcomm::detail {
 
@@ -34,6 +35,29 @@ class DeferredFrees {
   Batch earlier_;
   Condition earlier_is_safe_;
   bool has_collector_ = false;
+};
+
+/// Owns what cannot be let go of without waiting for the whole device, such as pinned or mapped memory. Its destructor
+/// does that only if the device is idle, or soon becomes so. Otherwise it is left to the next one that finds it idle.
+class Disposal {
+ public:
+  /// `api` may be null if nothing is added.
+  explicit Disposal(Accelerator* api) : api_(api) {}
+  Disposal(const Disposal&) = delete;
+  Disposal& operator=(const Disposal&) = delete;
+  /// Waits for a few seconds at most.
+  ~Disposal();
+
+  template <class T>
+  T* add(std::shared_ptr<T> thing) {
+    T* const kept = thing.get();
+    if (kept != nullptr) things_.push_back(std::move(thing));
+    return kept;
+  }
+
+ private:
+  Accelerator* api_;
+  std::vector<std::shared_ptr<const void>> things_;
 };
 
 }  // namespace dictcomm::detail

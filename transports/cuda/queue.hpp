@@ -9,7 +9,7 @@
 
 namespace dictcomm::detail {
 
-/// A block that is handed out piece by piece.
+/// A block that is handed out in parts.
 class Reservation {
  public:
   static constexpr std::size_t kAlignment = 64;

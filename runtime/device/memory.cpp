@@ -1,4 +1,4 @@
-#include "runtime/memory.hpp"
+#include "runtime/device/memory.hpp"
 
 #include <sys/resource.h>
 

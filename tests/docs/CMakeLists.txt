@@ -37,6 +37,7 @@ function(add_docs_test name step)
   set_tests_properties(Docs.${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77 ${ARGN})
 endfunction()
 
+add_docs_test(LinksLeadSomewhere links)
 add_docs_test(BlocksCompile compile FIXTURES_SETUP docs)
 add_docs_test(PlainBlocksRun plain FIXTURES_REQUIRED docs)
 add_docs_test(MpiBlocksRun mpi FIXTURES_REQUIRED docs)

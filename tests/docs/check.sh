@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # check.sh compile FOLDER: extracts and compiles the C++ blocks of README.md and docs/, with FOLDER/settings.sh.
-# check.sh plain|mpi|cuda|nccl FOLDER: runs those that need this, on 2 ranks.
+# check.sh plain|mpi|cuda|nccl FOLDER: runs those that need this, on 2 ranks, and compares what rank 0 prints.
+# check.sh links FOLDER: follows the links between the pages.
 set -euo pipefail
 
 step=$1
@@ -63,14 +64,21 @@ run_all() {
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
     export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
   fi
-  cd "$work/scratch"
+  # shellcheck disable=SC2016 # each rank expands these
+  start+=(sh -c 'exec "$@" >"stdout.${DICTCOMM_RANK:-${OMPI_COMM_WORLD_RANK:-$PMI_RANK}}"' sh)
+  cd "$(mktemp -d "$work/scratch/XXXXXX")"
   while read -r name needs form; do
     [[ $needs == "$step" ]] || continue
     if [[ $form == program ]]; then command=("$work/$name"); else command=("$work/fragments" "$name" "$needs"); fi
+    rm -f stdout.*
     if ! is_present "$needs"; then
       output="skipped: this build has not found $needs, so the block was not compiled"
     elif ! output=$("${start[@]}" "${command[@]}" 2>&1 </dev/null); then
       output+=$'\nFAILED'
+      status=1
+    elif [[ $needs != plain && $(<stdout.0) == "skipped: "* || ! -f $work/$name.expected ]]; then
+      output=$(<stdout.0)
+    elif ! output=$(diff -u --label page --label printed "$work/$name.expected" stdout.0); then
       status=1
     fi
     printf '%s\n%s\n' "== $name" "$output"
@@ -79,7 +87,30 @@ run_all() {
   return $status
 }
 
+# shellcheck disable=SC2016 # the backquotes are Markdown's
+prose_of() { sed -E '/^```/,/^```/d; /^#/!s/`[^`]*`//g' "$1"; }
+
+# The anchors that GitHub gives to a page's headings.
+anchors_of() { prose_of "$1" | sed -nE 's/^#+ //p' | tr 'A-Z ' 'a-z-' | tr -cd 'a-z0-9_\n-'; }
+
+follow_links() {
+  local page link target status=0
+  cd "$root"
+  for page in README.md docs/*.md; do
+    while read -r link; do
+      target=$(dirname "$page")/${link%%#*}
+      [[ $link != "#"* ]] || target=$page
+      if [[ ! -e $target ]] || { [[ $link == *"#"* ]] && ! grep -qxF "${link#*#}" <(anchors_of "$target"); }; then
+        echo "$page: the link to $link leads nowhere" && status=1
+      fi
+    done < <(prose_of "$page" | grep -oP '\]\(\K[^):]+(?=\))')
+    [[ $page == README.md ]] || grep -q "^| .*]($page)" README.md || { echo "README.md does not list $page" && status=1; }
+  done
+  return $status
+}
+
 case $step in
+  links) follow_links ;;
   compile) compile_all ;;
   plain | mpi | cuda | nccl) run_all ;;
   *) fail "unknown step '$step'" ;;

@@ -1,6 +1,8 @@
 # Writes the C++ blocks of Markdown pages into the folder `out`, and prints "NAME NEEDS FORM" for each.
 # A block with main() becomes NAME.cpp. The others go into fragments.cpp, each as the body of a function; their
 # #include lines and their structs, which may have member templates, go before it.
+# The page's next block must be fenced as `output`, and becomes NAME.expected, unless the line before the C++ block is a
+# comment that names another test which checks it.
 
 function place(line) { return "#line " line " \"" FILENAME "\"\n" }
 
@@ -27,19 +29,40 @@ function end_block(   name, form) {
   if (form == "program") printf "%s%s", place(start + 1), whole >(out "/" name ".cpp")
   else write_fragment(name, needs_of(code))
   print name, needs_of(code), form
+  if (!is_checked_elsewhere) awaits_output = name
   start = 0
+}
+
+function refuse_if_awaited() {
+  if (awaits_output == "") return
+  print awaits_output ": this block is not followed by its output" >"/dev/stderr"
+  awaits_output = ""
+  failed = 1
 }
 
 BEGIN { print "#include \"harness.hpp\"" >(out "/fragments.cpp") }
 
 start && FNR == 1 { exit }
 
+expected != "" {
+  if ($0 ~ /^ *``` *$/) expected = ""
+  else print >expected
+  next
+}
+
 !start {
+  if (awaits_output != "" && $0 ~ /^ *```output *$/) {
+    expected = out "/" awaits_output ".expected"
+    awaits_output = ""
+  }
+  if (FNR == 1 || $0 ~ /^ *```/) refuse_if_awaited()
   if (tolower($0) ~ /^ *``` *(cpp|c\+\+)/) {
     start = FNR
     page = FILENAME
+    is_checked_elsewhere = previous ~ /^<!-- checked by tests\/.* -->$/
     whole = code = includes = types = statements = in_type = ""
   }
+  previous = $0
   next
 }
 
@@ -62,4 +85,6 @@ END {
     print page ":" start ": this block is never closed" >"/dev/stderr"
     exit 1
   }
+  refuse_if_awaited()
+  exit failed
 }

@@ -12,11 +12,13 @@
 #include <dictcomm/error.hpp>
 
 #include "tests/bootstrap/child.hpp"
+#include "tests/support/stopwatch.hpp"
 
 namespace dictcomm::detail::rendezvous {
 namespace {
 
 using namespace std::chrono_literals;
+using test::Stopwatch;
 using test_process::Child;
 using test_process::Variables;
 using Body = std::function<std::string()>;
@@ -242,16 +244,20 @@ TEST_P(Rendezvous, EveryRankLearnsWhoNeverArrivedWhenTheFirstRunsOutOfTime) {
   Child hub(rank(0, 6, 1h));
   Socket patient = join_as(site(), 4, 6);
   Child(rank(1, 6, 30s, "theirs")).output();
+  const Stopwatch stopwatch;
   Child hasty(rank(2, 6, 300ms));
   const std::string expected = "ranks 1, 3, 5 never arrived at " + site().text();
   EXPECT_CONTAINS(hub.output(), "bootstrap [1 3 5] " + expected);
+  EXPECT_TRUE(stopwatch.is_at(300ms));
   EXPECT_CONTAINS(hub.output(), "refused a connection because its token");
   EXPECT_EQ(hasty.output(), hub.output());
   EXPECT_CONTAINS(std::get<Failure>(next_message(patient)).text, expected);
 }
 
 TEST_P(Rendezvous, AnAbsentRankZeroIsNamedWithWhatWasTried) {
+  const Stopwatch stopwatch;
   const std::string output = Child(rank(1, 2, 50ms)).output();
+  EXPECT_TRUE(stopwatch.is_at(50ms));
   EXPECT_CONTAINS(output, "bootstrap [0] rank 0 at " + site().text() + " could not be reached");
   EXPECT_CONTAINS(output, "tried " + site().text() + " (Connection refused)");
 }
@@ -283,8 +289,10 @@ TEST_P(Rendezvous, ARankThatLeavesEndsTheWaitForOthers) {
 TEST_P(Rendezvous, ASilentRankIsNamedAtTheDeadline) {
   Child hub(rank(0, 3));
   const Socket silent = join_as(site(), 1, 3);
+  const Stopwatch stopwatch;
   Child waiting(rank(2, 3, 300ms));
   EXPECT_CONTAINS(hub.output(), "bootstrap [1] rank 1 arrived, but then fell silent");
+  EXPECT_TRUE(stopwatch.is_at(300ms));
   EXPECT_EQ(waiting.output(), hub.output());
 }
 
@@ -466,8 +474,13 @@ TEST(SlowMeeting, WarnsOnceOfWhoIsMissing) {
     Config config = site.config(rank, 3, 1s);
     config.warn_after = 50ms;
     std::vector<std::string> warnings;
-    EXPECT_THROW(meet_peers(config, read_settings(config), [&](std::string_view text) { warnings.emplace_back(text); }),
-                 Error);
+    const Stopwatch stopwatch;
+    const auto warn = [&](std::string_view text) {
+      EXPECT_TRUE(stopwatch.is_at(50ms));
+      warnings.emplace_back(text);
+    };
+    EXPECT_THROW(meet_peers(config, read_settings(config), warn), Error);
+    EXPECT_TRUE(stopwatch.is_at(1s));
     ASSERT_EQ(warnings.size(), 1U);
     EXPECT_CONTAINS(warnings[0], words);
   }

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "tests/bootstrap/child.hpp"
+#include "tests/support/stopwatch.hpp"
 
 namespace dictcomm::test_process {
 namespace {
@@ -181,6 +182,20 @@ TEST(Run, TerminatesSurvivorsAfterTheGraceAndKillsThoseThatStay) {
   EXPECT_CONTAINS(job.output(), "sending SIGKILL to rank 0\n");
   EXPECT_LACKS(job.output(), "rank 3 (");
   EXPECT_EQ(job.exit_code(), 128 + SIGKILL);
+}
+
+TEST(Run, TheGraceAndTheTimeToKillAreThoseOfTheFlags) {
+  using namespace std::chrono_literals;
+  Child job(
+      run(2, std::string("echo pid$RANK $$; trap '' TERM;") + kIdle, {"--grace", "200ms", "--kill-after", "300ms"}));
+  await_ranks(job, 2);
+  const pid_t victim = pid_after(job, "pid1 ");
+  const test::Stopwatch stopwatch;
+  kill(victim, SIGKILL);
+  job.await("sending SIGTERM");
+  EXPECT_TRUE(stopwatch.is_between(200ms, 1999ms));  // the defaults are 2 s and 5 s
+  job.await("sending SIGKILL");
+  EXPECT_TRUE(stopwatch.is_between(500ms, 5s));
 }
 
 TEST(Run, ARankThatFinishesEarlyDoesNotEndTheOthers) {

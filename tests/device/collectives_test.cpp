@@ -8,7 +8,7 @@
 namespace dictcomm::test {
 namespace {
 
-constexpr int kLarge = 5003;  // floats: too many to ride, and no multiple of anything
+constexpr int kLarge = 5003;  // floats: too many for an eager message, and no multiple of anything
 constexpr int kCounts[] = {1, 6, kLarge};
 
 Tensor filled(int count, Exact value, DType dtype = DType::f32) { return tensor_of(dtype, {count}, {value}); }

@@ -76,9 +76,9 @@ Variables with(Variables variables, const char* name, const char* value) {
 
 INSTANTIATE_TEST_SUITE_P(
     Routes, OnEveryRoute,
-    testing::Values(Route{"Default", DevicePath::automatic, {}}, Route{"Direct", DevicePath::automatic, kSmallPieces},
-                    Route{"Mapped", DevicePath::staged, with(kSmallPieces, "DICTCOMM_DIRECT_RANKS", "1")},
-                    Route{"Tcp", DevicePath::staged, with(kSmallPieces, "UCX_TLS", "tcp")}),
+    testing::Values(Route{"Default", DevicePath::automatic, {}}, Route{"Direct", DevicePath::automatic, kSmallChunks},
+                    Route{"Mapped", DevicePath::staged, with(kSmallChunks, "DICTCOMM_DIRECT_RANKS", "1")},
+                    Route{"Tcp", DevicePath::staged, with(kSmallChunks, "UCX_TLS", "tcp")}),
     testing::PrintToStringParamName());
 
 }  // namespace

@@ -58,7 +58,7 @@ struct Group {
 };
 
 /// Variables with which small tensors take the paths of large ones.
-inline const Variables kSmallPieces{{"DICTCOMM_EAGER_BYTES", "0"}, {"DICTCOMM_CHUNK_BYTES", "2048"}};
+inline const Variables kSmallChunks{{"DICTCOMM_EAGER_BYTES", "0"}, {"DICTCOMM_CHUNK_BYTES", "2048"}};
 
 /// Gathers floats that no earlier call has had, and checks them.
 void expect_gather_right(Communicator& comm, int count);

@@ -1,5 +1,6 @@
 // Direct links that lose or damage data.
 #include "tests/device/device_world.hpp"
+#include "tests/support/stopwatch.hpp"
 
 namespace dictcomm::test {
 namespace {
@@ -108,8 +109,10 @@ TEST_F(FaultyLink, NothingArrivingInMidCallIsADeviceErrorOnAllRanks) {
   expect_gather_right(group.comm);
   break_link({Kind::nothing, 0, 1});
   const Dict dict{{"x", on_device(ramp(payload_count(), rank()))}};
+  const Stopwatch stopwatch;
   EXPECT_ALL_FAIL(group.comm.gather(mine({dict}), 1), Errc::device, (Ranks{0, 1}), "never finished",
                   "DICTCOMM_DEVICE_PATH=staged");
+  EXPECT_TRUE(stopwatch.is_at(*patience(Kind::nothing)));
   EXPECT_ERROR(group.comm.barrier(), Errc::device, "never finished");
 }
 

@@ -70,7 +70,7 @@ TEST(Neighbour, AStreamThatNeverEndsTimesEveryWaitOut) {
       [&](Communicator& comm) { (void)comm.all_reduce_async(small, reduce).get(); },
       [&](Communicator& comm) { (void)comm.all_gather(large, {.timeout = 300ms, .stream = held.get()}); }};
   for (const auto& call : calls) {
-    Group group(kSmallPieces, {.device_path = DevicePath::staged});
+    Group group(kSmallChunks, {.device_path = DevicePath::staged});
     (void)group.comm.all_gather(large);
     EXPECT_ERROR(call(group.comm), Errc::timeout, "still busy");
   }

@@ -6,6 +6,27 @@ namespace {
 
 std::int64_t over_all_ranks(std::int64_t mine) { return world().all_reduce(mine).as<std::int64_t>(); }
 
+/// Whether a payload of device memory goes in the messages between ranks, and not through memory that they share.
+bool sends_payloads(Communicator& comm) {
+  constexpr int kCount = 50'000;
+  expect_gather_right(comm, kCount);  // with the probe
+  const std::uint64_t before = comm.stats().bytes_sent;
+  expect_gather_right(comm, kCount);
+  return comm.stats().bytes_sent - before >= kCount * sizeof(float);
+}
+
+TEST_P(OnEveryRoute, DataGoesTheWayThatTheRouteIsNamedFor) {
+  NEEDS_RANKS(2);
+  const bool is_sent = sends_payloads(comm());
+  const std::string path = path_to_next(comm());
+  if (GetParam().path == DevicePath::staged) {
+    EXPECT_EQ(path, "staged: the device path is set to staged");
+    EXPECT_EQ(is_sent, GetParam().name == "Tcp");
+  } else if (on_stand_in()) {
+    EXPECT_EQ(path.starts_with("direct"), can_go_direct()) << path;
+  }
+}
+
 TEST(Paths, CudaIpcCarriesEveryByteOfADirectPayload) {
   NEEDS_STAND_IN();
   NEEDS_DIRECT_PATH();
@@ -75,12 +96,13 @@ TEST(Paths, ADirectPathThatIsSlowToStartCarriesOnlyLargePayloads) {
 TEST(Paths, StagingNeverBlocksEvenIfSharedMemoryCannotBePinned) {
   NEEDS_STAND_IN();
   const StandInScope scope({.can_register = false});
-  Group group(kSmallPieces, {.device_path = DevicePath::staged});
+  Group group(kSmallChunks, {.device_path = DevicePath::staged});
   const Dict dict{{"x", on_device(ramp(50'000, rank()))}};
   const std::int64_t before = counts().blocking_waits;
   const Dict sum = group.comm.all_reduce(dict).values;
   EXPECT_EQ(counts().blocking_waits, before);
   EXPECT_ON_DEVICE(sum.at("x"), ramp_sum(50'000));
+  EXPECT_EQ(sends_payloads(group.comm), size() > 1);
 }
 
 TEST(Paths, AReceiverNeedsNothingOfASenderThatHasReturned) {

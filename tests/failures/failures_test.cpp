@@ -46,7 +46,9 @@ std::vector<Outcome> between_calls(int victim, const std::function<void(Communic
         await([&] { return *finished == kRanks; });
         return deed(comm);
       }
+      const Stopwatch stopwatch;
       const auto error = error_from([&] { (void)comm.all_reduce({{"loss", 1.0}}, {.label = "train"}); });
+      EXPECT_TRUE(stopwatch.is_within(0ms));  // it was noticed, and not waited out
       expect_blame(error, code, victim, words);
       EXPECT_TRUE(is_error(error, code, {"all_reduce #2 \"train\""}));
       expect_sticks(comm, error);
@@ -62,6 +64,25 @@ char state_of(pid_t process) {
   std::string line;
   std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), line);
   return line.empty() ? '?' : line.at(line.rfind(')') + 2);
+}
+
+TEST(Failures, EachRouteIsWhatItsNameSays) {
+  in_lanes(kRoutes.size(), kRoutes.size(), [](int route) {
+    const std::string_view name = kRoutes[route].name;
+    SCOPED_TRACE(name);
+    kRoutes[route].choose();
+    expect_ranks_pass(kRanks, [name](const Config& config) {
+      Communicator comm = Communicator::connect(config);
+      const std::uint64_t before = comm.stats().rounds;
+      comm.barrier();
+      const Stats stats = comm.stats();
+      EXPECT_EQ(stats.rounds - before, name.ends_with("_direct") ? 1U : 2U);
+      const std::string& path = stats.paths.at(comm.rank() ^ 1);
+      EXPECT_EQ(path.starts_with("mapped"), name.starts_with("mapped")) << path;
+      EXPECT_EQ(path.find("sysv") == path.find("posix"), name.starts_with("tcp")) << path;  // equal if neither is there
+      comm.barrier();  // a rank that has left has no path
+    });
+  });
 }
 
 TEST(Failures, SurvivorsNameTheKilledRank) {
@@ -400,12 +421,18 @@ void hold_up(int victim, bool stops, Timeout timeout) {
     } else if (stops) {
       await([&] { return state_of(board->victim) == 'T'; });
     }
-    if (!timeout) return train();
+    const Stopwatch stopwatch;
+    if (!timeout) {
+      train();
+      EXPECT_TRUE(stopwatch.is_within(*config.warn_after));  // the warning is what lets the victim go on
+      return;
+    }
     // The victim may find all that it needs for this call waiting for it, and then fails in the next.
     const auto error = error_from([&] {
       train();
       if (comm.rank() == victim) comm.barrier();
     });
+    EXPECT_TRUE(stopwatch.is_within(*timeout));
     expect_blame(error, Errc::timeout, victim, {words[2], words[3]});
     expect_sticks(comm, error);
     if (++board->thrown == kRanks - 1) kill(board->victim, SIGCONT);

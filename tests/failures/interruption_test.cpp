@@ -12,7 +12,9 @@ TEST(Interruption, EndsAConnectThatWaitsAsEitherRank) {
       if (config.rank != alone) return;
       int asked = 0;
       config.interrupted = [&asked] { return ++asked == 3; };
+      const Stopwatch stopwatch;
       EXPECT_ERROR(Communicator::connect(config), Errc::bootstrap, "interrupted");
+      EXPECT_TRUE(stopwatch.is_at(3 * 50ms));
       EXPECT_EQ(asked, 3);
     });
   }
@@ -57,7 +59,9 @@ TEST(Interruption, ATimedWaitLeavesTheCallRunning) {
     if (comm.rank() == 1) await([&] { return has_waited->load(); });
     Future<Reduced> sum = comm.all_reduce_async({{"n", 1}});
     if (comm.rank() == 0) {
+      const Stopwatch stopwatch;
       EXPECT_FALSE(sum.wait_for(20ms));
+      EXPECT_TRUE(stopwatch.is_at(20ms));
       *has_waited = true;
     }
     EXPECT_TRUE(sum.wait_for(milliseconds::max()));

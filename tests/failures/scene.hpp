@@ -15,6 +15,7 @@
 
 #include "tests/support/checks.hpp"
 #include "tests/support/processes.hpp"
+#include "tests/support/stopwatch.hpp"
 
 namespace dictcomm::test {
 

@@ -145,7 +145,9 @@ TEST(Threads, ALateRankIsNamedAtTheDeadlineOfEachNewCall) {
       config.log = LogLevel::off;
       Communicator comm = Communicator::connect(config);
       if (comm.rank() == 1) return await([&] { return has_ended->load(); });
+      const Stopwatch stopwatch;
       expect_blame(error_from([&] { call(comm); }), Errc::timeout, 1, {"has not arrived"});
+      EXPECT_TRUE(stopwatch.is_at(300ms));
       *has_ended = true;
     });
   }

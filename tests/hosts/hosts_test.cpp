@@ -6,6 +6,7 @@
 #include <dictcomm/dictcomm.hpp>
 
 #include "tests/hosts/network.hpp"
+#include "tests/support/stopwatch.hpp"
 
 namespace dictcomm::test_process {
 namespace {
@@ -230,7 +231,10 @@ TEST_F(Hosts, ACutLinkIsATimeoutThatNamesTheOtherSide) {
     waitpid(child.pid(), nullptr, WUNTRACED);
   }
   head().shell("ip link set port2 down");
+  const test::Stopwatch stopwatch;
   for (auto& [rank, child] : ranks_) kill(child.pid(), SIGCONT);
+  ranks_.at(0).await("timeout of");
+  EXPECT_TRUE(stopwatch.is_at(300ms));
   for (int rank = 0; rank < kRanks; ++rank) {
     if (rank / 2 == 2) {
       expect_error(rank, "timeout of 6 ranks from 0:", "ranks 0-3, 6-7 do not answer");

@@ -92,15 +92,11 @@ Clock::time_point Interruption::check(Clock::time_point deadline) {
 Clock::time_point connect_deadline(const Config& config) { return deadline_in(read_settings(config).connect_timeout); }
 
 bool wait_in_connect(const std::function<bool()>& is_done, Clock::time_point deadline) {
-  bool has_ended = false;
-  const auto is_over = [&] {
-    has_ended = is_done();
-    if (!has_ended) Interruption::check(deadline);
-    return has_ended || Clock::now() >= deadline;
-  };
-  poll_until(
-      is_over, [](Clock::time_point /*now*/) {}, 1ms);  // MPI moves data only while it is being asked
-  return has_ended;
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+  return wait_briefly(is_done, left, [deadline](const Condition& is_over) {
+    const auto check = [deadline](Clock::time_point /*now*/) { Interruption::check(deadline); };
+    poll_until(is_over, check, 1ms);  // MPI moves data only while it is being asked
+  });
 }
 
 }  // namespace dictcomm::detail

@@ -57,7 +57,7 @@ Submission::Submission(const Dict& dict, Stream stream, std::string& refusal) {
     if (!any_tensor(dict, is_on_device)) return;
     Gpu& gpu = Gpu::open(device);
     refuse_capture(gpu, stream);
-    is_ready_ = end_of(gpu.api(), stream);
+    is_ready_ = gpu.api().end_of(stream);
   } catch (const Error& error) {
     // The call itself refuses a dict that is too deep to search.
     if (refusal.empty() && !device.is_host()) refusal = error.what();

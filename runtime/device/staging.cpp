@@ -28,10 +28,6 @@ Staging::Staging(Group& group, Gpu* gpu)
   if (outbox_ == nullptr) outbox_ = disposal_.add(gpu->pinned(box_bytes_));
   out_stream_.emplace(gpu->api());
   in_stream_.emplace(gpu->api());
-  for (std::size_t slot = 0; slot < kSlots; ++slot) {
-    copied_out_.emplace_back(gpu->api());
-    copied_in_.emplace_back(gpu->api());
-  }
 }
 
 Staging::~Staging() {
@@ -94,16 +90,16 @@ void Staging::transfer(DeviceMessages sends, DeviceMessages receives) {
   for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
     if (!sends.empty()) {
       if (chunk + 1 < chunks) copy_out(sends, chunk + 1);
-      await(copied_out_[chunk % kSlots]);
+      group_.wait_until(copied_out_[chunk % kSlots]);
     }
-    if (gpu_ != nullptr && chunk >= 2) await(copied_in_[(chunk - 2) % kSlots]);
+    if (gpu_ != nullptr && chunk >= 2) group_.wait_until(copied_in_[(chunk - 2) % kSlots]);
     group_.release();
     post(sends, receives, chunk);
     post_acknowledgements(sends, receives, chunk);
     group_.wait();
     copy_in(receives, chunk);
   }
-  if (gpu_ != nullptr) await(copied_in_[(chunks - 1) % kSlots]);
+  if (gpu_ != nullptr) group_.wait_until(copied_in_[(chunks - 1) % kSlots]);
   in_flight_.clear();
   group_.release();
   post_acknowledgements(sends, receives, std::nullopt);
@@ -121,7 +117,7 @@ void Staging::copy_out(DeviceMessages sends, std::size_t chunk) {
     if (lanes_[i] == i && !bytes.empty())
       gpu_->api().copy(outbox_ + offset(i, chunk), bytes.data(), bytes.size(), out_stream_->get());
   }
-  copied_out_[chunk % kSlots].record(out_stream_->get());
+  copied_out_[chunk % kSlots] = gpu_->api().end_of(out_stream_->get());
 }
 
 void Staging::post(DeviceMessages sends, DeviceMessages receives, std::size_t chunk) {
@@ -159,7 +155,7 @@ void Staging::copy_in(DeviceMessages receives, std::size_t chunk) {
       std::memcpy(bytes.data(), from, bytes.size());
     }
   }
-  if (gpu_ != nullptr) copied_in_[chunk % kSlots].record(in_stream_->get());
+  if (gpu_ != nullptr) copied_in_[chunk % kSlots] = gpu_->api().end_of(in_stream_->get());
 }
 
 /// Tells each sender whose outbox is read directly that all chunks up to `chunk` - 2 have been; without one, that all
@@ -174,10 +170,6 @@ void Staging::post_acknowledgements(DeviceMessages sends, DeviceMessages receive
   for (const DeviceMessage& message : sends) {
     if (is_live(message) && mapped_by_[message.peer]) group_.fetch(message.peer, sizeof kRead, acknowledgement_);
   }
-}
-
-void Staging::await(const DeviceEvent& event) {
-  group_.wait_until([&event] { return event.is_done(); });
 }
 
 }  // namespace dictcomm::detail

@@ -1,6 +1,6 @@
 #pragma once
+#include <array>
 #include <cstddef>
-#include <deque>
 #include <optional>
 #include <span>
 #include <vector>
@@ -36,7 +36,6 @@ class Staging {
   void post(DeviceMessages sends, DeviceMessages receives, std::size_t chunk);
   void copy_in(DeviceMessages receives, std::size_t chunk);
   void post_acknowledgements(DeviceMessages sends, DeviceMessages receives, std::optional<std::size_t> chunk);
-  void await(const DeviceEvent& event);
 
   Group& group_;
   Gpu* gpu_;
@@ -50,8 +49,8 @@ class Staging {
   std::vector<Memory> in_flight_;  // what the copies of an unfinished transfer may touch
   std::optional<DeviceStream> out_stream_;
   std::optional<DeviceStream> in_stream_;
-  std::deque<DeviceEvent> copied_out_;
-  std::deque<DeviceEvent> copied_in_;
+  std::array<Condition, kSlots> copied_out_;
+  std::array<Condition, kSlots> copied_in_;
   std::vector<std::uint64_t> lanes_;  // of each send; equal messages share one
   std::vector<ByteView> tokens_;      // of each receive: the sender's lane
   ByteView acknowledgement_;

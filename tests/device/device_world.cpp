@@ -40,7 +40,7 @@ class DeviceEnvironment : public testing::Environment {
 void copy_now(detail::Accelerator& device, void* to, const void* from, std::size_t size) {
   const detail::DeviceStream stream(device);
   device.copy(to, from, size, stream.get());
-  detail::wait_outside_call(detail::end_of(device, stream.get()));
+  detail::wait_outside_call(device.end_of(stream.get()));
 }
 
 int fresh_salt() {

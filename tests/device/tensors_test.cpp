@@ -93,7 +93,7 @@ class LateTensor {
   }
   LateTensor(const LateTensor&) = delete;
   LateTensor& operator=(const LateTensor&) = delete;
-  ~LateTensor() { api().synchronise(); }
+  ~LateTensor() { detail::wait_outside_call(api().end_of_all_streams()); }
 
   Stream stream() const { return stream_.get(); }
   Dict dict() const { return {{"x", tensor_}}; }

@@ -5,7 +5,6 @@ target_sources(dictcomm_transports PRIVATE
   host.cpp
   invitation.cpp
   launchers.cpp
-  listeners.cpp
   messages.cpp
   nesting.cpp
   pmi.cpp

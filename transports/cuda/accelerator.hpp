@@ -18,8 +18,6 @@ namespace dictcomm::detail {
 /// it was, and whatever takes a stream only adds work to it.
 class Accelerator {
  public:
-  using Event = void*;
-
   virtual ~Accelerator() = default;
   virtual std::string name() const = 0;
   /// Unlike its index, this is the same in every process.
@@ -51,13 +49,10 @@ class Accelerator {
   virtual void destroy_stream(Stream stream) noexcept = 0;
   /// Whether work for the stream would go into a CUDA graph, or spoil one.
   virtual bool is_captured(Stream stream) = 0;
-  virtual Event create_event() = 0;
-  virtual void destroy_event(Event event) noexcept = 0;
-  virtual void record(Event event, Stream stream) = 0;
-  /// Records the work in all streams. False if the driver is too old for that.
-  virtual bool record_all(Event event) = 0;
-  /// Whether the work before the last record is done. True if there was none.
-  virtual bool is_done(Event event) = 0;
+  /// The end of the work that is in the stream now.
+  virtual Condition end_of(Stream stream) = 0;
+  /// The end of the work that is in any of the device's streams now. No call may depend on it.
+  virtual Condition end_of_all_streams() = 0;
 
   /// Between device and pinned memory. With any other, the driver would block.
   virtual void copy(void* to, const void* from, std::size_t size, Stream stream) = 0;
@@ -69,7 +64,6 @@ class Accelerator {
 
   // These may wait for the whole device, with no limit, so they are for run_aside() alone.
   virtual void load_kernels() = 0;
-  virtual void synchronise() = 0;
   virtual void unpin(std::byte* data) noexcept = 0;
 };
 
@@ -88,23 +82,6 @@ class DeviceScope {
 
 using Memory = std::shared_ptr<std::byte>;
 
-/// Owns an event.
-class DeviceEvent {
- public:
-  explicit DeviceEvent(Accelerator& api) : api_(api), event_(api.create_event()) {}
-  DeviceEvent(const DeviceEvent&) = delete;
-  DeviceEvent& operator=(const DeviceEvent&) = delete;
-  ~DeviceEvent() { api_.destroy_event(event_); }
-
-  void record(Stream stream) { api_.record(event_, stream); }
-  bool record_all() { return api_.record_all(event_); }
-  bool is_done() const { return api_.is_done(event_); }
-
- private:
-  Accelerator& api_;
-  Accelerator::Event event_;
-};
-
 /// Owns a stream.
 class DeviceStream {
  public:
@@ -119,20 +96,6 @@ class DeviceStream {
   Accelerator& api_;
   Stream stream_;
 };
-
-/// The end of the work that is in the stream now.
-inline Condition end_of(Accelerator& api, Stream stream) {
-  const auto event = std::make_shared<DeviceEvent>(api);
-  event->record(stream);
-  return [event] { return event->is_done(); };
-}
-
-/// The end of the work that is in any of the device's streams now. No call may depend on it.
-inline Condition end_of_all_streams(Accelerator& api) {
-  const auto event = std::make_shared<DeviceEvent>(api);
-  if (!event->record_all()) return run_aside([&api] { api.synchronise(); });
-  return [event] { return event->is_done(); };
-}
 
 // The devices of this process. A build without CUDA has none.
 

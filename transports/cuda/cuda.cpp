@@ -174,24 +174,13 @@ class CudaDevice final : public Accelerator {
     check(status, "use the stream");
     return capture != CU_STREAM_CAPTURE_STATUS_NONE;
   }
-  Event create_event() override {
-    CUevent event = nullptr;
-    check(call(cuda().cuEventCreate, &event, CU_EVENT_DISABLE_TIMING), "create an event");
-    return event;
+  Condition end_of(Stream stream) override {
+    return after([&](CUevent event) { check(call(cuda().cuEventRecord, event, stream.handle), "use the stream"); });
   }
-  void destroy_event(Event event) noexcept override { call(cuda().cuEventDestroy, static_cast<CUevent>(event)); }
-  void record(Event event, Stream stream) override {
-    check(call(cuda().cuEventRecord, static_cast<CUevent>(event), stream.handle), "use the stream");
-  }
-  bool record_all(Event event) override {
-    if (record_context_ == nullptr) return false;
-    check(call(record_context_, context_, static_cast<CUevent>(event)), "follow the device's work");
-    return true;
-  }
-  bool is_done(Event event) override {
-    const CUresult status = call(cuda().cuEventQuery, static_cast<CUevent>(event));
-    if (status != CUDA_ERROR_NOT_READY) check(status, "finish the stream's work");
-    return status == CUDA_SUCCESS;
+  Condition end_of_all_streams() override {
+    if (record_context_ == nullptr)  // an old driver can only wait for them
+      return run_aside([this] { check(call(cuda().cuCtxSynchronize), "finish the device's work"); });
+    return after([&](CUevent event) { check(call(record_context_, context_, event), "follow the device's work"); });
   }
 
   void copy(void* to, const void* from, std::size_t size, Stream stream) override {
@@ -226,7 +215,6 @@ class CudaDevice final : public Accelerator {
     find(summed_copy_, "dictcomm_summed_copy");
     for (std::size_t wide = 0; wide < reduce_.size(); ++wide) find(reduce_[wide], kReduceKernels[wide]);
   }
-  void synchronise() override { check(call(cuda().cuCtxSynchronize), "finish the device's work"); }
   void unpin(std::byte* data) noexcept override { call(cuda().cuMemHostUnregister, data); }
 
  private:
@@ -255,6 +243,19 @@ class CudaDevice final : public Accelerator {
     const CUresult status = function(arguments...);
     pop();
     return status;
+  }
+
+  /// True once the work is done that `record` puts before a new event.
+  Condition after(const std::function<void(CUevent)>& record) {
+    CUevent created = nullptr;
+    check(call(cuda().cuEventCreate, &created, CU_EVENT_DISABLE_TIMING), "create an event");
+    const std::shared_ptr<CUevent_st> event(created, [this](CUevent done) { call(cuda().cuEventDestroy, done); });
+    record(created);
+    return [this, event] {
+      const CUresult status = call(cuda().cuEventQuery, event.get());
+      if (status != CUDA_ERROR_NOT_READY) check(status, "finish the stream's work");
+      return status == CUDA_SUCCESS;
+    };
   }
 
   static std::byte* allocated(CUresult status, const CUdeviceptr& address) {

@@ -59,7 +59,7 @@ bool DeferredFrees::collect() {
   try {
     while (!earlier_.blocks.empty() || !recent_.blocks.empty()) {
       if (earlier_.blocks.empty()) std::swap(earlier_, recent_);
-      if (!earlier_is_safe_) earlier_is_safe_ = end_of_all_streams(api_);
+      if (!earlier_is_safe_) earlier_is_safe_ = api_.end_of_all_streams();
       if (!earlier_is_safe_()) return false;
       safe.push_back(std::exchange(earlier_, {}));
       earlier_is_safe_ = nullptr;
@@ -75,7 +75,7 @@ bool DeferredFrees::collect() {
 Disposal::~Disposal() {
   if (things_.empty()) return;
   Accelerator& api = *api_;
-  const bool is_idle = comes_true([&api] { return end_of_all_streams(api); }, kWaitForIdle);
+  const bool is_idle = comes_true([&api] { return api.end_of_all_streams(); }, kWaitForIdle);
   Things things = take_turn(api, std::move(things_), is_idle);
   if (things.empty()) return;
   // On another thread all the same, as a third may have started a kernel by now.

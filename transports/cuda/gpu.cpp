@@ -108,7 +108,7 @@ Memory Gpu::try_scratch(std::size_t size, const Waiter& waiter) {
   size = BlockCache::size_class(size);
   return take(scratch_, size, [&] {
     std::byte* const data = api_->allocate(size, memory_stream_.get());
-    if (data != nullptr) waiter(end_of(*api_, memory_stream_.get()));
+    if (data != nullptr) waiter(api_->end_of(memory_stream_.get()));
     return data;
   });
 }
@@ -128,7 +128,7 @@ void Gpu::make_room(const Waiter& waiter) {
 
 void Gpu::free_idle(const Waiter& waiter) {
   scratch_.clear();
-  waiter(end_of(*api_, memory_stream_.get()));
+  waiter(api_->end_of(memory_stream_.get()));
   api_->trim();
 }
 

@@ -164,7 +164,7 @@ void Queue::upload(const std::byte* from, std::byte* to, std::size_t size) {
     if (bounces[turn] == nullptr) bounces[turn] = keep(gpu_.pinned(length));
     std::memcpy(bounces[turn], from + at, length);
     copy(to + at, bounces[turn], length);
-    if (size - at > 2 * kBounceBytes) is_free[turn] = end_of(gpu_.api(), stream_);
+    if (size - at > 2 * kBounceBytes) is_free[turn] = gpu_.api().end_of(stream_);
   }
 }
 
@@ -177,7 +177,7 @@ void Queue::download(const std::byte* from, std::byte* to, std::size_t size) {
     if (at >= size) return Condition();
     if (bounce(at) == nullptr) bounce(at) = keep(gpu_.pinned(length(at)));
     copy(bounce(at), from + at, length(at));
-    return end_of(gpu_.api(), stream_);
+    return gpu_.api().end_of(stream_);
   };
   Condition next = start(0);
   for (std::size_t at = 0; at < size; at += kBounceBytes) {
@@ -246,7 +246,7 @@ std::uint64_t Queue::Checksum::value() const { return std::accumulate(shares.beg
 void Queue::drain() {
   flush();
   // Even with nothing of ours in it: the caller's earlier work on the stream must be done too.
-  waiter_(end_of(gpu_.api(), stream_));
+  waiter_(gpu_.api().end_of(stream_));
   busy_ = false;
 }
 
@@ -257,7 +257,7 @@ void Queue::finish() {
 
 Queue after_all_streams(Device device) {
   Gpu& gpu = Gpu::open(device);
-  wait_outside_call(end_of_all_streams(gpu.api()));
+  wait_outside_call(gpu.api().end_of_all_streams());
   return {gpu, Stream()};
 }
 

@@ -30,22 +30,27 @@ Catalogue::Catalogue(Communicator& comm, bool with_gloo)
 std::vector<Workload> Catalogue::workloads() const {
   using Mode = Losses::Mode;
   std::vector<Workload> all{
-      {"losses", 10000, {.times_mpi = 1, .faster_than_cereal = 8}, losses(Losses(Mode::kept))},
+      {"losses", 10000, {.times_mpi = 0.9, .faster_than_cereal = 8}, losses(Losses(Mode::kept))},
       {"ragged", 10000, {.times_mpi = 1.5, .one_round = true}, losses(Losses(Mode::ragged))},
       {"losses/rebuilt", 10000, {.faster_than_cereal = 10}, losses(Losses(Mode::rebuilt))},
       {"losses/first", 2000, {.faster_than_cereal = 1}, losses(Losses(Mode::new_keys))},
-      {"eval", 10000, {.faster_than_cereal = 4}, gather(eval_layout)},
-      {"detections", 20, {.faster_than_cereal = 4}, gather(detections_layout)},
+      {"losses/in_turn", 10000, {.times_mpi = 1.5, .one_round = true}, losses(Losses(Mode::in_turn), false)},
+      {"losses/nested", 10000, {.times_mpi = 1.5}, losses(Losses(Mode::nested), false)},
+      {"losses/weighted", 10000, {.times_mpi = 1.5}, losses(Losses(Mode::weighted), false)},
+      {"losses/tagged", 10000, {.times_mpi = 3}, losses(Losses(Mode::tagged), false)},
+      {"eval", 10000, {.faster_than_cereal = 5}, gather(eval_layout)},
+      {"detections", 20, {.faster_than_cereal = 5}, gather(detections_layout)},
       {"features", 5, {.times_mpi = 1}, gather(features_layout)},
   };
   for (const std::size_t bytes : {64 * kKiB, kMiB, 64 * kMiB}) {
     const int calls = std::max(calls_for(bytes), bytes == kMiB ? 100 : 5);
     const std::string name = "grads/" + size_name(bytes);
     const Marks marks{.times_mpi = bytes == 64 * kMiB ? 0.67 : 0.85};
-    all.push_back({name + "/1", calls, marks, grads(bytes, 1)});
-    all.push_back({name + "/160", calls, marks, grads(bytes, 160)});
+    all.push_back({name + "/1", calls, marks, grads(grads_layout(bytes, 1))});
+    all.push_back({name + "/160", calls, marks, grads(grads_layout(bytes, 160))});
     all.push_back({name + "/bf16", calls, {.times_f32 = 1.5}, bf16_grads(bytes)});
   }
+  all.push_back({"grads/1MiB/nested", 100, {.times_mpi = 1.5}, grads(modules_layout(kMiB, 4096), false)});
   return all;
 }
 
@@ -53,13 +58,13 @@ std::vector<Workload> Catalogue::sweep() const {
   std::vector<Workload> all;
   for (std::size_t bytes = 8; bytes <= 1024 * kMiB; bytes *= bytes < 512 ? 8 : bytes < kMiB ? 2 : 4) {
     const auto one_tensor = [bytes](int /*rank*/) { return grads_layout(bytes, 1); };
-    all.push_back({"reduce/" + size_name(bytes), calls_for(bytes), {}, grads(bytes, 1, false)});
+    all.push_back({"reduce/" + size_name(bytes), calls_for(bytes), {}, grads(grads_layout(bytes, 1), false)});
     all.push_back({"gather/" + size_name(bytes), calls_for(bytes), {}, gather(one_tensor, false)});
   }
   for (int count = 1; count <= 16384; count *= 4) {
     const int calls = calls_for(count * kKiB);
     all.push_back({fmt::format("keys/{}", count), calls, {}, losses(Losses(Losses::Mode::kept, count))});
-    all.push_back({fmt::format("tensors/{}", count), 20, {}, grads(kMiB, count, false)});
+    all.push_back({fmt::format("tensors/{}", count), 20, {}, grads(grads_layout(kMiB, count), false)});
   }
   for (const std::size_t length : {4, 16, 39, 40, 100, 1000}) {
     all.push_back(
@@ -73,12 +78,12 @@ ContenderPtr Catalogue::floor_on_one_host(std::size_t input_bytes, std::size_t r
   return is_one_host_ && result_bytes <= kLargest ? floor_of(world_, input_bytes, result_bytes) : nullptr;
 }
 
-Catalogue::Make Catalogue::losses(const Losses& losses) const {
+Catalogue::Make Catalogue::losses(const Losses& losses, bool with_cereal) const {
   return [=, this] {
     const std::size_t bytes = losses.count() * sizeof(double);
     return Contenders{dictcomm_losses(comm_, losses),
                       bare_losses(*mpi_, world_, losses.count()),
-                      cereal_losses(world_, losses),
+                      with_cereal ? cereal_losses(world_, losses) : nullptr,
                       gloo_ ? bare_losses(*gloo_, world_, losses.count()) : nullptr,
                       nullptr,
                       floor_on_one_host(bytes, bytes)};
@@ -101,9 +106,9 @@ Catalogue::Make Catalogue::gather(const LayoutOfRank& layout, bool with_cereal) 
   };
 }
 
-Catalogue::Make Catalogue::grads(std::size_t bytes, std::size_t keys, bool with_cereal) const {
+Catalogue::Make Catalogue::grads(const Layout& layout, bool with_cereal) const {
   return [=, this] {
-    const Layout layout = grads_layout(bytes, keys);
+    const std::size_t bytes = total_bytes(layout);
     return Contenders{dictcomm_grads(comm_, layout),
                       bare_grads(*mpi_, world_, bytes),
                       with_cereal ? cereal_grads(world_, layout) : nullptr,

@@ -31,9 +31,9 @@ class Catalogue {
 
  private:
   using Make = std::function<Contenders()>;
-  Make losses(const Losses& losses) const;
+  Make losses(const Losses& losses, bool with_cereal = true) const;
   Make gather(const LayoutOfRank& layout, bool with_cereal = true) const;
-  Make grads(std::size_t bytes, std::size_t keys, bool with_cereal = true) const;
+  Make grads(const Layout& layout, bool with_cereal = true) const;
   Make bf16_grads(std::size_t bytes) const;
   ContenderPtr floor_on_one_host(std::size_t input_bytes, std::size_t result_bytes) const;
 

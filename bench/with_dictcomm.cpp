@@ -1,5 +1,6 @@
 #include <dictcomm/dictcomm.hpp>
 
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -7,6 +8,8 @@
 
 namespace dictcomm::bench {
 namespace {
+
+constexpr std::string_view kTorchTag = "torch";
 
 // The storage is a std::vector, as it is for the other contenders.
 Dict make_dict(const Layout& layout) {
@@ -20,6 +23,7 @@ Dict make_dict(const Layout& layout) {
     Value& slot = field.image ? dict[*field.image][field.name] : dict[field.name];
     slot = field.integer ? Tensor::from(std::vector<std::int64_t>(field.elements()), field.shape)
                          : Tensor::from(std::vector<float>(field.elements()), field.shape);
+    if (field.is_tagged) slot = Value::tagged(kTorchTag, slot);
   }
   return dict;
 }
@@ -41,34 +45,60 @@ class ReduceLosses final : public Contender {
 
   void prepare(int step) override {
     entries_ = &losses_.entries(comm_.rank(), step);
-    if (losses_.mode() != Losses::Mode::rebuilt) build();
+    input_ = &inputs_[is(Mode::in_turn) ? step % Losses::kLayouts : 0];
+    if (is(Mode::weighted))
+      options_ = {
+          .op = Op::mean, .weight = loss_weight(comm_.rank(), step), .rules = {{(*entries_)[0].first, Op::sum}}};
+    if (!is(Mode::rebuilt)) build();
   }
 
   void call() override {
-    if (losses_.mode() == Losses::Mode::rebuilt) build();
+    if (is(Mode::rebuilt)) build();
     result_.reset();
-    result_.emplace(comm_.all_reduce(input_));
+    result_.emplace(comm_.all_reduce(*input_, options_));
   }
 
   std::size_t count_wrong(int step) override {
     if (!result_) return 1;
     const Reduced& result = *result_;
-    return losses_.count_wrong(
-        comm_.size(), step, result.values.size(), [&](const std::string& key, const LossSum& sum) {
-          return result.values.at(key).as<double>() == sum.value && result.count(key) == sum.holders;
-        });
+    std::size_t size = 0;
+    for (const auto& [key, value] : result.values) size += is(Mode::nested) ? value.as<Dict>().size() : 1;
+    int index = 0;
+    return losses_.count_wrong(comm_.size(), step, size, [&](const std::string& key, const LossSum& sum) {
+      const int group = index++ / kGroupSize;
+      const Value& value = is(Mode::nested) ? result.values.at(group).at(key) : result.values.at(key);
+      return value.as<double>() == sum.value && value.tag() == (is(Mode::tagged) ? kTorchTag : "") &&
+             result.count(is(Mode::nested) ? Path{group, key} : Path(key)) == sum.holders;
+    });
   }
 
  private:
+  using Mode = Losses::Mode;
+  static constexpr int kGroupSize = 8;
+
+  bool is(Mode mode) const { return losses_.mode() == mode; }
+
   void build() {
-    if (losses_.mode() != Losses::Mode::kept) input_ = Dict();
-    for (const auto& [key, value] : *entries_) input_[key] = value;
+    Dict& input = *input_;
+    if (is(Mode::ragged) || is(Mode::rebuilt) || is(Mode::new_keys)) input = Dict();
+    int index = 0;
+    for (const auto& [key, value] : *entries_) {
+      if (is(Mode::nested)) {
+        input[index++ / kGroupSize][key] = value;
+      } else if (is(Mode::tagged)) {
+        input[key] = Value::tagged(kTorchTag, Tensor::from({static_cast<float>(value)}, Shape()));
+      } else {
+        input[key] = value;
+      }
+    }
   }
 
   Communicator& comm_;
   Losses losses_;
   const Losses::Entries* entries_ = nullptr;
-  Dict input_;
+  std::array<Dict, Losses::kLayouts> inputs_;
+  Dict* input_ = nullptr;
+  ReduceOptions options_;
   std::optional<Reduced> result_;
 };
 

@@ -77,6 +77,8 @@ const std::string& loss_key(int index) {
 
 double loss_value(int index, int rank, int step) { return element(seed_of(rank, step), index); }
 
+double loss_weight(int rank, int step) { return 1 + scramble(seed_of(rank, step)) % 64; }
+
 std::uint32_t held_losses(bool ragged, int rank, int step) {
   std::uint32_t held = ~0U;
   const std::uint32_t draw = scramble(seed_of(rank, step));
@@ -97,11 +99,22 @@ LossSum expected_loss(int index, bool ragged, int ranks, int step) {
   return sum;
 }
 
+double expected_mean(int index, int ranks, int step) {
+  double sum = 0, weights = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    sum += loss_weight(rank, step) * loss_value(index, rank, step);
+    weights += loss_weight(rank, step);
+  }
+  return sum / weights;
+}
+
 const std::vector<std::string>& Losses::keys(int step) {
-  if (!keys_.empty() && mode_ != Mode::new_keys) return keys_;
+  const bool vary = mode_ == Mode::new_keys || mode_ == Mode::in_turn;
+  if (!keys_.empty() && !vary) return keys_;
+  const int layout = mode_ == Mode::in_turn ? step % kLayouts : step;
   keys_.clear();
   for (int i = 0; i < count_; ++i) {
-    const std::string tail = mode_ == Mode::new_keys ? fmt::format("{}_{:02}", step, i) : fmt::format("{:02}", i);
+    const std::string tail = vary ? fmt::format("{}_{:02}", layout, i) : fmt::format("{:02}", i);
     std::string& key = keys_.emplace_back("train-losses/mean/branch_");
     key.resize(key_length_ - std::min(key_length_, tail.size()), '_');
     key += tail;
@@ -127,7 +140,8 @@ std::size_t Losses::count_wrong(int ranks, int step, std::size_t size,
                                 const std::function<bool(const std::string&, const LossSum&)>& is_right) {
   std::size_t wrong = 0, expected_size = 0;
   for (int i = 0; i < count_; ++i) {
-    const LossSum sum = expected_loss(i, mode_ == Mode::ragged, ranks, step);
+    LossSum sum = expected_loss(i, mode_ == Mode::ragged, ranks, step);
+    if (mode_ == Mode::weighted && i != 0) sum.value = expected_mean(i, ranks, step);
     if (sum.holders == 0) continue;
     ++expected_size;
     wrong += !is_right(keys_[i], sum);
@@ -172,6 +186,14 @@ Layout grads_layout(std::size_t total_bytes, std::size_t keys, bool is_bf16) {
     const auto size = static_cast<std::int64_t>(total * (i + 1) / keys - total * i / keys);
     append(layout, {{}, fmt::format("encoder.layers.{}.weight", i), {size}, false, 0, is_bf16});
   }
+  return layout;
+}
+
+Layout modules_layout(std::size_t total_bytes, std::size_t keys) {
+  const auto columns = static_cast<std::int64_t>(total_bytes / keys / sizeof(float) / 4);
+  Layout layout;
+  for (std::size_t i = 0; i < keys; ++i)
+    append(layout, {.image = i / 8, .name = fmt::format("weight_{}", i % 8), .shape = {4, columns}, .is_tagged = true});
   return layout;
 }
 

@@ -20,6 +20,7 @@ double microseconds(std::chrono::nanoseconds time) { return static_cast<double>(
 
 struct Journal::Event {
   Json fields;
+  std::chrono::nanoseconds start{};  // since the epoch; none for an event that only names a track
 };
 
 void log_line(std::string_view level, std::string_view text) {
@@ -95,8 +96,8 @@ void Journal::end(const World& world, const Entry& entry, const Stats& totals) {
                {"bytes_received", spent(&Stats::bytes_received)},
                {"negotiations", spent(&Stats::negotiations)}};
   if (has_failed) details["error"] = entry.error;
-  const double start = microseconds(start_by_the_calendar_.time_since_epoch());
-  trace(world, {Json{{"ph", "X"}, {"name", entry.kind}, {"ts", start}, {"dur", duration}, {"args", details}}});
+  trace(world, {Json{{"ph", "X"}, {"name", entry.kind}, {"dur", duration}, {"args", details}},
+                start_by_the_calendar_.time_since_epoch()});
 }
 
 void Journal::trace(const World& world, Event event) {
@@ -104,8 +105,11 @@ void Journal::trace(const World& world, Event event) {
   // Perfetto takes process 0 for the kernel, and a thread's id to be unique among all processes.
   event.fields["pid"] = job_rank_ + 1;
   event.fields["tid"] = (job_rank_ + 1) * 1000 + track_;
-  const int error =
-      trace_->add(event.fields.dump(-1, ' ', false, Json::error_handler_t::replace));  // labels hold any bytes
+  std::string text = event.fields.dump(-1, ' ', false, Json::error_handler_t::replace);  // labels hold any bytes
+  // A double has too few digits for this time, and would be written with an exponent.
+  if (const std::int64_t start = event.start.count(); start != 0)
+    text.insert(1, fmt::format(R"("ts":{}.{:03},)", start / 1000, start % 1000));
+  const int error = trace_->add(text);
   if (error == 0) return;
   trace_.reset();
   world.warn(fmt::format("the trace of rank {} ends here: {}", job_rank_, std::strerror(error)));

@@ -162,6 +162,8 @@ TEST_F(Journal, BadSettingsAreNamed) {
 
 TEST_F(Journal, TheTraceIsOneJsonFileWithEveryCallOfEveryRankAndGroup) {
   std::ofstream(path) << std::string(100'000, 'x');  // of an earlier job
+  const auto now = [] { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1); };
+  const std::int64_t before = now();
   expect_ranks_pass(3, [&](const Config& config) {
     setenv("DICTCOMM_TRACE", path.c_str(), 1);
     Communicator comm = Communicator::connect(config);
@@ -178,6 +180,8 @@ TEST_F(Journal, TheTraceIsOneJsonFileWithEveryCallOfEveryRankAndGroup) {
     if (event["ph"] != "X") continue;
     const std::string name = *names.emplace(event["name"].GetString());
     tracks.insert(event["tid"].GetInt());
+    EXPECT_GE(event["ts"].GetDouble(), before);
+    EXPECT_LE(event["ts"].GetDouble() + event["dur"].GetDouble(), now());
     EXPECT_GE(event["dur"].GetDouble(), event["args"]["waited_us"].GetDouble());
     EXPECT_STREQ(event["args"]["label"].GetString(), name == "barrier" ? "\"}]\\\n\xef\xbf\xbd\xc3\xa9" : "");
     EXPECT_EQ(event["args"].HasMember("error"), name == "all_reduce");
@@ -200,7 +204,7 @@ TEST_F(Journal, TheTraceSurvivesAKillAndALockedFileHoldsNoCallUp) {
   });
   EXPECT_EQ(outcomes[0].signal, SIGKILL);
   EXPECT_TRUE(trace().IsArray());
-  EXPECT_EQ(count(text(), R"("name": "barrier")"), 2);
+  EXPECT_EQ(count(text(), R"("name":"barrier")"), 2);
 }
 
 }  // namespace

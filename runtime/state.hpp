@@ -65,7 +65,7 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   detail::ByteWriter message;
   detail::Devices devices{group};
   detail::Gatherer gatherer{devices};
-  detail::Reducer reducer{devices};
+  detail::Reducer reducer{group, devices};
   std::optional<Error> failure;
   std::optional<Error> abort_reason;  // written before is_aborted, and never again
   std::atomic<bool> is_aborted = false;

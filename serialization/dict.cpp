@@ -6,15 +6,13 @@
 
 #include "serialization/describe.hpp"
 #include "serialization/dict_storage.hpp"
+#include "serialization/skeleton.hpp"
 
 namespace dictcomm {
 namespace detail {
 namespace {
 constexpr std::size_t kScannedEntries = 8;  // up to here a scan beats an index
 constexpr std::size_t kArenaBlockBytes = std::size_t{64} << 10;
-constexpr std::size_t kMostReusableEntries = std::size_t{1} << 16;
-
-std::atomic<DictStorage*> set_aside = nullptr;
 }  // namespace
 
 /// Open addressing with linear probing, at most half full.
@@ -76,46 +74,22 @@ DictStorage& DictStorage::create(Dict& dict, std::size_t capacity, Arena* arena)
 }
 
 void DictStorage::destroy(DictStorage* storage) noexcept {
-  if (storage->is_reusable_) {
-    static_assert(static_cast<int>(Value::Kind::real) == 3, "the plain kinds have two bits between them");
-    int kinds = 0;
-#pragma GCC unroll 8
-    for (const DictNode& node : std::span(storage->first_, storage->size_))
-      kinds |= static_cast<int>(node.entry.value.kind());
-    if (kinds <= 3) storage = set_aside.exchange(storage, std::memory_order_acq_rel);
-  }
+  if (storage->skeleton_ != nullptr) storage = storage->skeleton_->shelve(storage);
   if (storage != nullptr) free(storage);
 }
 
-std::uint64_t DictStorage::new_stamp() {
-  static std::atomic<std::uint64_t> stamps = 0;
-  return stamps.fetch_add(1, std::memory_order_relaxed) + 1;
-}
-
-std::uint64_t DictStorage::stamp(const Dict& dict) {
-  if (const std::uint64_t known = known_stamp(dict); known != 0) return known;
-  const std::uint64_t fresh = new_stamp();
-  if (dict.storage_ != nullptr) dict.storage_->stamp_.store(fresh, std::memory_order_relaxed);
+std::uint64_t DictStorage::renew_version() {
+  static std::atomic<std::uint64_t> last = kVersionOfEmpty;
+  const std::uint64_t fresh = last.fetch_add(1, std::memory_order_relaxed) + 1;
+  version_.store(fresh, std::memory_order_relaxed);
   return fresh;
-}
-
-void DictStorage::make_reusable(Dict& dict, std::uint64_t stamp) {
-  dict.storage_->stamp_.store(stamp, std::memory_order_relaxed);
-  dict.storage_->is_reusable_ = dict.size() <= kMostReusableEntries;
-}
-
-bool DictStorage::reuse(Dict& dict, std::uint64_t stamp) {
-  dict.storage_ = set_aside.exchange(nullptr, std::memory_order_acq_rel);
-  if (dict.storage_ == nullptr) return false;
-  if (known_stamp(dict) == stamp) return true;
-  free(std::exchange(dict.storage_, nullptr));
-  return false;
 }
 
 void DictStorage::free(DictStorage* storage) noexcept {
   for (DictNode* node = storage->first_; node != nullptr; node = node->next) std::destroy_at(&node->entry);
   while (storage->chunks_ != nullptr) operator delete(std::exchange(storage->chunks_, storage->chunks_->next));
   delete storage->index_.load(std::memory_order_relaxed);
+  delete storage->skeleton_;
   const Buffer arena_block = std::move(storage->arena_block_);
   if (!arena_block) operator delete(storage);
 }
@@ -142,7 +116,7 @@ DictNode* DictStorage::find(const Key& key) const {
 }
 
 inline Value& DictStorage::add(const Key& key) {
-  forget_stamp();
+  forget_version();
   if (erased_ == nullptr) return append(key);
   return link(new (std::exchange(erased_, erased_->next)) DictNode{{key, Value()}, nullptr, last_});
 }
@@ -169,7 +143,7 @@ inline Value& DictStorage::insert(const Key& key) {
 bool DictStorage::erase(const Key& key) {
   DictNode* node = find(key);
   if (node == nullptr) return false;
-  forget_stamp();
+  forget_version();
   if (Index* index = index_.load(std::memory_order_relaxed)) index->erase(key);
   (node->previous == nullptr ? first_ : node->previous->next) = node->next;
   (node->next == nullptr ? last_ : node->next->previous) = node->previous;

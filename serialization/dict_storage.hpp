@@ -9,6 +9,8 @@
 
 namespace dictcomm::detail {
 
+class Skeleton;
+
 /// A dict's entries: nodes in chunks that never move, linked in insertion order. The first chunk follows this object
 /// in one allocation. The hash index is built at the first look-up that needs it, so a result that is only iterated
 /// never pays for one.
@@ -67,22 +69,16 @@ class DictStorage {
     DictNode* last_ = nullptr;
   };
 
-  /// Null if the dict has never had an entry.
-  static const DictStorage* of(const Dict& dict) { return dict.storage_; }
-  /// The nodes that a Filler has just made, which lie side by side.
-  static DictNode* filled_nodes(Dict& dict) { return dict.storage_->first_; }
-
-  /// While a dict has the same storage and stamp, it has the same keys, in the same order and places. Never 0.
-  static std::uint64_t stamp(const Dict& dict);
-  /// The same; 0 if nobody has asked since the keys last changed.
-  static std::uint64_t known_stamp(const Dict& dict) {
-    return dict.storage_ != nullptr ? dict.storage_->stamp_.load(std::memory_order_relaxed) : 0;
+  /// The version of a dict's layout: while it stays, the dict has the same keys, in the same order and places. No two
+  /// dicts with entries have the same, and it is never 0.
+  static std::uint64_t version(const Dict& dict) {
+    const std::uint64_t known = known_version(dict);
+    return known != 0 ? known : dict.storage_->renew_version();
   }
-  /// Stamps a dict that a Filler has made. Should it die with the same keys and only plain values, it is set aside.
-  static void make_reusable(Dict& dict, std::uint64_t stamp);
-  static std::uint64_t new_stamp();
-  /// Gives an empty dict the storage that was last set aside, values and all, if that has this stamp.
-  static bool reuse(Dict& dict, std::uint64_t stamp);
+  /// The same; 0 if nobody has asked since the keys last changed.
+  static std::uint64_t known_version(const Dict& dict) {
+    return dict.storage_ != nullptr ? dict.storage_->version_.load(std::memory_order_relaxed) : kVersionOfEmpty;
+  }
 
   DictNode* find(const Key& key) const;
   bool erase(const Key& key);
@@ -91,7 +87,9 @@ class DictStorage {
 
  private:
   friend class dictcomm::Dict;
+  friend class Skeleton;
   class Index;
+  static constexpr std::uint64_t kVersionOfEmpty = 1;
   struct Link {
     Link* next;
   };
@@ -113,10 +111,9 @@ class DictStorage {
   Value& insert(const Key& key);
   Value& add(const Key& key);
   static void free(DictStorage* storage) noexcept;
-  void forget_stamp() {
-    stamp_.store(0, std::memory_order_relaxed);
-    is_reusable_ = false;
-  }
+  static DictStorage*& of(Dict& dict) { return dict.storage_; }
+  std::uint64_t renew_version();
+  void forget_version() { version_.store(0, std::memory_order_relaxed); }
   Value& link(DictNode* node) {
     (last_ == nullptr ? first_ : last_->next) = node;
     last_ = node;
@@ -133,8 +130,8 @@ class DictStorage {
   Link* chunks_ = nullptr;                       // all but the first
   Link* erased_ = nullptr;                       // nodes to use again
   mutable std::atomic<Index*> index_ = nullptr;  // atomic, as threads may share a const dict
-  std::atomic<std::uint64_t> stamp_ = 0;
-  bool is_reusable_ = false;
+  std::atomic<std::uint64_t> version_ = 0;
+  Skeleton* skeleton_ = nullptr;  // owned
 };
 
 }  // namespace dictcomm::detail

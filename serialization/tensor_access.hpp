@@ -15,6 +15,7 @@ inline constexpr std::size_t kMaxDimensions = 64;
 
 struct TensorAccess {
   static const TensorState& state(const Tensor& tensor) { return *tensor.state_; }
+  static long owners(const Tensor& tensor) { return tensor.state_.use_count(); }
   static Tensor make(std::shared_ptr<const TensorState> state) { return Tensor(std::move(state)); }
 };
 

@@ -14,11 +14,6 @@
 
 namespace dictcomm {
 
-struct Value::Tagged {
-  std::string name;
-  Value value;
-};
-
 namespace {
 
 using detail::misread;

@@ -10,6 +10,11 @@
 
 #include "serialization/stack.hpp"
 
+struct dictcomm::Value::Tagged {
+  std::string name;
+  Value value;
+};
+
 namespace dictcomm::detail {
 
 struct ValueAccess {
@@ -19,6 +24,10 @@ struct ValueAccess {
   /// Of a string or bytes.
   static ByteView bytes(const Value& value) { return value.bytes_; }
   static bool is_object(const Value& value) { return value.is_object(); }
+
+  // Of a tagged value.
+  static const Value& untagged(const Value& value) { return value.tagged_->value; }
+  static bool has_tag(const Value& value, const std::string& name) { return value.tagged_->name == name; }
 };
 
 /// A boolean, an integer or a real, with no tag.
@@ -34,7 +43,7 @@ inline DType scalar_dtype(Value::Kind kind) {
 /// What lies beneath all tags.
 inline const Value& bare(const Value& value) {
   const Value* inner = &value;
-  while (inner->kind() == Value::Kind::tagged) inner = &inner->untagged();
+  while (inner->kind() == Value::Kind::tagged) inner = &ValueAccess::untagged(*inner);
   return *inner;
 }
 

@@ -11,8 +11,7 @@
 
 namespace dictcomm {
 namespace detail {
-class Ledger;
-class LedgerPool;
+struct ContributionTable;
 struct SchemaEntries;
 }  // namespace detail
 
@@ -27,8 +26,8 @@ class DICTCOMM_API Contributions {
   std::vector<int> non_finite_ranks(const Path& path) const;
 
  private:
-  friend class detail::LedgerPool;
-  std::shared_ptr<const detail::Ledger> ledger_;
+  friend struct detail::ContributionTable;
+  std::shared_ptr<const detail::ContributionTable> table_;
 };
 
 struct DICTCOMM_API Reduced : Contributions {

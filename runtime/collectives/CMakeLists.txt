@@ -3,21 +3,25 @@ target_sources(dictcomm_runtime PRIVATE
   gather.cpp
   gather_objects.cpp
   reduce/all_reduce.cpp
+  reduce/contributions.cpp
   reduce/device_reduce.cpp
   reduce/device_results.cpp
   reduce/device_room.cpp
-  reduce/flat_reduce.cpp
+  reduce/finish_numbers.cpp
+  reduce/flatten.cpp
   reduce/fused_sum.cpp
   reduce/kernels.cpp
   reduce/key_table.cpp
-  reduce/ledger.cpp
+  reduce/merge.cpp
   reduce/number.cpp
+  reduce/outcome.cpp
   reduce/overlap.cpp
+  reduce/partial.cpp
+  reduce/plan.cpp
   reduce/reduce_scatter.cpp
+  reduce/rejections.cpp
   reduce/result_builder.cpp
   reduce/rule_check.cpp
-  reduce/survey.cpp
-  reduce/tally.cpp
   reduce/tensor_job.cpp
-  reduce/uniform_reduce.cpp
+  reduce/tensor_reducer.cpp
   schema.cpp)

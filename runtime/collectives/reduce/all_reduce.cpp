@@ -1,23 +1,16 @@
 #include "runtime/collectives/reduce/all_reduce.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
-#include "base/rank_list.hpp"
-#include "runtime/collectives/reduce/device_reduce.hpp"
 #include "runtime/collectives/reduce/device_room.hpp"
-#include "runtime/collectives/reduce/ledger.hpp"
-#include "serialization/describe.hpp"
-#include "serialization/value_access.hpp"
+#include "runtime/collectives/reduce/finish_numbers.hpp"
+#include "runtime/collectives/reduce/rejections.hpp"
 
 namespace dictcomm::detail {
 namespace {
 
-constexpr const char* kTied = "the same tensor as ";
-
 /// Gives every rank the findings of all.
-void vote(Group& group, Findings& findings) {
+void share_findings(Group& group, Findings& findings) {
   ByteWriter mine;
   for (const std::uint32_t cell : findings.overflows) mine.put(std::array<std::int64_t, 2>{cell, -1});
   for (const auto& [cell, rank] : findings.non_finite_sources) mine.put(std::array<std::int64_t, 2>{cell, rank});
@@ -33,214 +26,170 @@ void vote(Group& group, Findings& findings) {
   }
 }
 
-std::string path_text(const Cell& cell) { return describe(cell.node->path()); }
-
-bool holds(const Held* held) { return held != nullptr && held->slot->form.category() != Category::null; }
+Flattener::Holders holders_in(const Outcome& outcome) {
+  Flattener::Holders holders;
+  for (const std::uint32_t cell : outcome.order)
+    holders[outcome.rows[cell].slot->node->hash] = outcome.rows[cell].counts.holders;
+  return holders;
+}
 
 }  // namespace
 
+Reducer::Reducer(const Group& group, Devices& devices)
+    : devices_(devices),
+      plans_(*keys_, !group.is_direct(), std::min<std::size_t>(group.settings().key_table_slots, SIZE_MAX / 4) * 4),
+      flattener_(devices),
+      tensors_(devices) {}
+
 void Reducer::run(Call& call, const Dict& input, const ReduceOptions& options, Dict& output,
                   Contributions& contributions) {
-  Group& group = call.group();
   const StrictFloats strict;
-  const bool in_place = &input == &output;
-  const Survey::Request mine{input, options, group.settings(), in_place, group.is_direct(), group.eager_bytes()};
-  Ledger& ledger = ledgers_.attach(contributions);
   try {
-    reduce(call, mine, output, ledger);
+    reduce(call, {input, options, call.group().settings(), &input == &output}, output,
+           ContributionTable::attach(contributions, last_table_));
   } catch (...) {
-    if (call.was_rejected()) survey_.clear();  // otherwise a transfer may still be reading its copies
+    if (call.was_rejected()) flattener_.clear();  // otherwise a transfer may still be reading its copies
     builder_.clear();
     throw;
   }
 }
 
-void Reducer::reduce(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger) {
-  if (attempt(call, mine, output, ledger)) return;
-  negotiate(call, mine);
-  if (!attempt(call, mine, output, ledger)) throw_corrupt("a rank's keys changed during the call");
-}
-
-/// False if some rank has keys without ids.
-bool Reducer::attempt(Call& call, const Survey::Request& mine, Dict& output, Ledger& ledger) {
+void Reducer::reduce(Call& call, const Request& request, Dict& output, ContributionTable& table) {
   Group& group = call.group();
-  const ReduceOptions& options = mine.options;
-  const bool absent_is_zero = options.missing == Missing::zero;
-  bool is_shortcut = false;
-  const auto messages = call.open(
-      [&](ByteWriter& message) {
-        is_shortcut = group.is_direct() && mine.dict.size() <= mine.limits.max_entries / kMaxDirectRanks &&
-                      (mine.in_place ? uniform_.write_note(mine.dict, options, group, *table_, message)
-                                     : flat_.write_note(mine.dict, options, *table_, message));
-        if (!is_shortcut) write_survey(mine, message);
-      },
-      [&](ByteView left, ByteView right, ByteWriter& out) {
-        tally_.read(*table_, std::array{left, right}, absent_is_zero);
-        tally_.write_merged(out);
-      },
-      [&] {
-        if (is_shortcut && !mine.in_place) flat_.guess(output, ledger);
-      });
-  if (ledger.table != table_) ledger.table = table_;
-  if (is_shortcut) {
-    if (mine.in_place ? finish_uniform(group, messages, ledger)
-                      : flat_.finish(messages, options, *table_, output, ledger))
-      return true;
-    ByteWriter same_note;
-    write_survey(mine, same_note);
+  Partial& total = agree(call, request);
+  if (!total.is_regular) table.outcome = nullptr;  // so that its memory can serve for another
+  const std::shared_ptr<Outcome>& settled = settle(call, total);
+  Outcome& outcome = *settled;
+  const Plan& plan = *total.plan;
+  const Leaves& leaves = *leaves_;
+
+  if (plan.has_conflict && (total.flags & Partial::kTies) != 0 && request.holders == nullptr) {
+    // A tensor with several keys is reduced under one of them, which some rank that lacks the others may not have.
+    const Flattener::Holders holders = holders_in(outcome);
+    return reduce(call, {request.dict, request.options, request.limits, request.in_place, &holders}, output, table);
   }
-  tally_.read(*table_, messages, absent_is_zero);
-  if ((tally_.flags() & NoteHead::kNewKeys) != 0) return false;
-  if (mine.in_place && mine.holders == nullptr && (tally_.flags() & NoteHead::kTies) != 0 && types_differ()) {
-    reduce_with_other_ties(call, mine, output, ledger);
-  } else {
-    finish_generally(call, messages, mine, output, ledger);
+  if (outcome.mismatch) reject_mismatch(call, plan, outcome, leaves);
+  if (outcome.incomplete) reject_incomplete(call, outcome, leaves);
+  if (outcome.bytes > request.limits.max_bytes || outcome.order.size() > request.limits.max_entries)
+    reject_size(call, outcome);
+
+  ResultBuilder::Request result{plan, outcome, leaves, output};
+  total.own_numbers();  // a vote ends the life of the messages
+  std::optional<Queue> queue = outcome.any_on_device ? prepare_device(call, request.options, total, result) : std::nullopt;
+  if (queue) result.queue = &*queue;
+  // Eager tensors are small, and would not outlast a vote.
+  call.find_room(total.is_eager() ? 0 : outcome.new_bytes, [&] { builder_.prepare(result); });
+  const std::span<const Target> targets = builder_.build();
+
+  Findings& findings = table.findings;
+  findings.clear();
+  bool are_shared = finish_numbers(outcome, total, targets, leaves, group.rank(), findings);
+  if (!outcome.jobs.empty())
+    are_shared &= tensors_.run(group, {result, total, merger_.parts(), targets}, builder_, findings);
+  if (!are_shared) share_findings(group, findings);
+  builder_.finish();
+  flattener_.clear();
+  if ((total.flags & Partial::kNewRules) != 0) rules_.warn_of_strays(call, request.options.rules, outcome);
+  if (!findings.overflows.empty()) reject_overflow(call, outcome, leaves, *findings.overflows.begin());
+
+  if (table.outcome != settled) table.outcome = settled;
+  table.weight = total.weight;
+  table.weights.clear();
+  if (!total.is_regular && plan.has_means) table.weights = total.weights;
+}
+
+/// Gives the total of all ranks' messages.
+inline Partial& Reducer::agree(Call& call, const Request& request) {
+  Partial* total = exchange(call, request);
+  if (total == nullptr) {
+    negotiate(call, request);
+    total = exchange(call, request);
   }
-  return true;
+  if (total == nullptr) throw_corrupt("a rank's keys changed during the call");
+  if (std::cmp_not_equal(total->ranks, call.group().size())) throw_corrupt("a message does not speak for its ranks");
+  return *total;
 }
 
-bool Reducer::types_differ() const {
-  return std::ranges::any_of(tally_.order(), [this](std::uint32_t position) {
-    return (tally_.cell(position).facts.flags & Facts::kTypesDiffer) != 0;
-  });
+/// Null if some rank has keys without slots.
+Partial* Reducer::exchange(Call& call, const Request& request) {
+  const bool absent_is_zero = request.options.missing == Missing::zero;
+  const auto messages =
+      call.open([&](ByteWriter& message) { pack(call.group(), request, message); },
+                [&](ByteView left, ByteView right, ByteWriter& out) { merger_.merge(left, right, absent_is_zero, out); });
+  return merger_.run(messages, absent_is_zero);
 }
 
-/// A tensor with several keys is reduced under one of them, which some rank that lacks the others may not have.
-void Reducer::reduce_with_other_ties(Call& call, Survey::Request mine, Dict& output, Ledger& ledger) {
-  Survey::Holders holders;
-  for (const std::uint32_t position : tally_.order())
-    holders[tally_.cell(position).node->hash] = tally_.cell(position).facts.holders;
-  mine.holders = &holders;
-  reduce(call, mine, output, ledger);
+inline void Reducer::pack(const Group& group, const Request& request, ByteWriter& message) {
+  const ReduceOptions& options = request.options;
+  Leaves& leaves = *(leaves_ = &flattener_.run(request, *keys_));
+  if (flattener_.definitions().size() != 0) return message.put(Partial::kAnnouncement);
+  // Merging along the tree needs the type to accumulate in, which for a mean of integers depends on all the weights.
+  const std::size_t most_eager = leaves.any_on_device ? request.limits.eager_bytes : group.eager_bytes();
+  const bool is_eager = leaves.tensor_bytes <= most_eager && (group.is_direct() || !leaves.any_integer_mean);
+  if (leaves.any_on_device) devices_.ensure_spare(options.stream);
+  if (!leaves.scattered.empty()) flattener_.read_elements(is_eager);
+  if (options.non_finite != NonFinite::propagate) flattener_.find_non_finite();
+
+  own_plan_ = &plans_.choose(leaves, is_eager ? most_eager : SIZE_MAX);
+  const std::uint32_t flags = (is_eager ? 0 : Partial::kRendezvous) | (flattener_.has_ties() ? Partial::kTies : 0) |
+                              (!options.rules.empty() && rules_.has_new(options.rules) ? Partial::kNewRules : 0);
+  Partial::pack(*own_plan_, leaves, flags, options.missing == Missing::zero, message);
 }
 
-/// Other ranks may be in finish_generally(), so this takes the rounds that it would.
-bool Reducer::finish_uniform(Group& group, std::span<const ByteView> messages, Ledger& ledger) {
-  if (!uniform_.accepts(messages, group.rank())) return false;
-  Findings findings;
-  if (!uniform_.reduce(group, messages, reduce_scatter_, findings)) vote(group, findings);
-  uniform_.record(findings, group.size(), ledger);
-  return true;
-}
-
-void Reducer::finish_generally(Call& call, std::span<const ByteView> messages, const Survey::Request& mine,
-                               Dict& output, Ledger& ledger) {
-  Group& group = call.group();
-  const ReduceOptions& options = mine.options;
-  const bool in_place = mine.in_place;
-  const bool absent_is_zero = options.missing == Missing::zero;
-  tally_.check_stage(group.is_direct());
-  const auto [any_on_device, new_bytes] = check(call, options);
-  ResultBuilder::Request request{tally_, survey_.held(), in_place, absent_is_zero, group.rank(), call.active_ranks()};
-  std::optional<Queue> queue = any_on_device ? prepare_device(call, messages, options, request) : std::nullopt;
-  if (queue) request.queue = &*queue;
-
-  // Tensors that rode are small, and would not outlast a vote.
-  call.find_room((tally_.flags() & NoteHead::kTensorsFollow) != 0 ? new_bytes : 0, [&] { builder_.prepare(request); });
-  Findings findings;
-  const bool numbers_finite = builder_.build(output, ledger, findings);
-  const bool findings_shared = builder_.jobs().empty() || reduce_tensors(group, request.queue, findings);
-  if (!numbers_finite || !findings_shared) vote(group, findings);
-  builder_.finish(tally_, ledger, findings);
-  survey_.clear();
-  if ((tally_.flags() & NoteHead::kNewRules) != 0) rules_.warn_of_strays(call, options.rules, tally_);
-
-  if (!findings.overflows.empty()) {
-    const Cell& cell = tally_.cell(*findings.overflows.begin());
-    const std::vector<int> ranks = members(call.poll(holds(held_at(cell)) ? "holds" : ""));
-    call.reject(Errc::overflow,
-                fmt::format("the {} of {} over {} does not fit {}", name(cell.slot->form.op()), path_text(cell),
-                            rank_list(ranks),
-                            in_place ? "its type; use all_reduce or a wider type" : "a 64-bit integer; use a float"),
-                ranks);
-  }
-}
-
-void Reducer::write_survey(const Survey::Request& request, ByteWriter& message) {
-  survey_.run(request, *table_);
-  survey_.write_note(message, rules_.has_new(request.options.rules) ? NoteHead::kNewRules : 0);
-}
-
-void Reducer::negotiate(Call& call, const Survey::Request& request) {
+void Reducer::negotiate(Call& call, const Request& request) {
   Group& group = call.group();
   ++group.totals().negotiations;
   // The bound gives way to a dict that needs more, which would otherwise announce all its keys again and again.
-  if (table_->size() >= std::max<std::size_t>(group.settings().key_table_slots, 2 * slots_needed_)) {
-    table_ = std::make_shared<KeyTable>();
-    flat_.forget_keys();
-    uniform_.forget_keys();
-    survey_.run(request, *table_);
+  if (keys_->size() >= std::max<std::size_t>(group.settings().key_table_slots, 2 * slots_needed_)) {
+    keys_ = std::make_shared<KeyTable>();
+    plans_.reset(*keys_);
+    flattener_.forget_keys();
+    flattener_.run(request, *keys_);
   }
-  const bool afresh = table_->size() == 0;
-  const auto announce = [this](ByteWriter& message) { message.append(survey_.definitions()); };
+  const bool afresh = keys_->size() == 0;
+  const auto announce = [this](ByteWriter& message) { message.append(flattener_.definitions()); };
   ByteView previous;
   for (const ByteView definitions : call.open(announce, KeyTable::merge_definitions)) {
     if (text_of(std::exchange(previous, definitions)) == text_of(definitions)) continue;
-    table_->define(definitions, group.settings().max_depth);
+    keys_->define(definitions, group.settings().max_depth);
   }
-  if (afresh) slots_needed_ = table_->size();
+  if (afresh) slots_needed_ = keys_->size();
 }
 
-Reducer::Needs Reducer::check(Call& call, const ReduceOptions& options) const {
-  const bool in_place = call.identity().kind == CallKind::all_reduce_in_place;
-  const bool needs_all = options.missing ? *options.missing == Missing::error : in_place;
-  const bool skipped_is_absent = options.missing.has_value();
-  const auto size = static_cast<std::uint32_t>(call.active_ranks());
-  const Cell* incomplete = nullptr;
-  std::uint64_t bytes = 0;
-  Needs needs;
-  for (const std::uint32_t position : tally_.order()) {
-    const Cell& cell = tally_.cell(position);
-    const Facts& facts = cell.facts;
-    const Form& form = cell.slot->form;
-    if ((facts.flags & (Facts::kTypesDiffer | Facts::kOpsDiffer)) != 0 ||
-        (in_place && mixes_floats_into_integers(cell))) {
-      reject_mismatch(call, cell);
+/// Finds the outcome, and lets the cache of plans learn from it. That depends only on what all ranks know.
+inline const std::shared_ptr<Outcome>& Reducer::settle(Call& call, Partial& total) {
+  Plan& plan = *total.plan;
+  if (&plan != own_plan_) plans_.move(*leaves_, plan);
+  const Outcome::Terms terms{call.identity().kind == CallKind::all_reduce_in_place, call.identity().missing,
+                             static_cast<std::uint32_t>(call.active_ranks()), (total.flags & Partial::kWeighted) != 0,
+                             call.group().is_direct() || !total.is_eager()};
+  const std::shared_ptr<Outcome>& outcome = Outcome::of(total, terms, keys_);
+  if (plan.has_conflict) return outcome;
+  plans_.adopt(plan);
+  if ((total.flags & Partial::kUnited) != 0) {
+    plans_.supersede_parts_of(plan);
+  } else if (outcome->is_uniform_part) {
+    // With a plan of their own, these keys need no bitmap.
+    Slots part;
+    for (std::size_t entry = 0; entry < plan.slots.size(); ++entry) {
+      if (total.firsts[entry] != Plan::kNone) part.push_back(plan.slots[entry]);
     }
-    if (needs_all && incomplete == nullptr && facts.holders - (skipped_is_absent ? facts.skipped : 0) != size)
-      incomplete = &cell;
-    needs.any_on_device |= (facts.flags & Facts::kOnDevice) != 0;
-    if (form.category() == Category::tensor) {
-      const DType output = recipe_for(form.dtype(), form.op(), false, in_place).output;
-      const std::uint64_t more = std::min(form.extent * item_size(output), UINT64_MAX - bytes);
-      bytes += more;
-      if (!in_place || std::cmp_not_equal(facts.holders, call.group().size())) needs.new_bytes += more;
-    }
+    if (Plan& smaller = plans_.find_or_draft(part); smaller.number == 0) plans_.adopt(smaller);
   }
-  if (incomplete != nullptr) {
-    const Held* held = held_at(*incomplete);
-    const bool skipped = holds(held) && skipped_is_absent && held->role == Role::skipped;
-    const std::vector<int> ranks = members(call.poll((!holds(held) || skipped) && !call.has_joined() ? "lacks" : ""));
-    call.reject(
-        Errc::missing_key,
-        fmt::format("{} is missing{} on {}; give it on all ranks, or set `missing` to skip or zero",
-                    path_text(*incomplete),
-                    skipped_is_absent && incomplete->facts.skipped != 0 ? ", or was skipped as not finite," : "",
-                    rank_list(ranks)),
-        ranks);
-  }
-  const SharedSettings& limits = call.group().settings();
-  if (bytes > limits.max_bytes || tally_.order().size() > limits.max_entries) {
-    call.reject(
-        Errc::limit_exceeded,
-        fmt::format("the result has {} values and {} bytes of tensors, where max_entries is {} and max_bytes is {}",
-                    tally_.order().size(), bytes, limits.max_entries, limits.max_bytes),
-        {});
-  }
-  return needs;
+  return outcome;
 }
 
-/// Chooses where tensors are reduced: those too large to ride, on the devices if all ranks have one. Gives a queue with
+/// Chooses where tensors are reduced: those that are not eager, on the devices if all ranks have one. Gives a queue with
 /// all the memory for this rank's part, if it has any there.
-std::optional<Queue> Reducer::prepare_device(Call& call, std::span<const ByteView> messages,
-                                             const ReduceOptions& options, ResultBuilder::Request& request) {
+std::optional<Queue> Reducer::prepare_device(Call& call, const ReduceOptions& options, Partial& total,
+                                             ResultBuilder::Request& result) {
   std::optional<Queue> queue;
   const auto reserve = [&] {
-    const DeviceRoom room = measure_room(request, call.group(), devices_);
+    const DeviceRoom room = measure_room(result, call.group(), devices_);
     if (room.is_needed)
       queue.emplace(devices_.queue(options.stream, options.allocator)).reserve(room.results, room.scratch);
   };
-  if (spare_suffices(tally_, call.group().size(), request.in_place)) {
+  if (total.is_eager() && spare_suffices(result.outcome, total.ranks)) {
     try {
       reserve();
     } catch (const Error& error) {
@@ -249,122 +198,19 @@ std::optional<Queue> Reducer::prepare_device(Call& call, std::span<const ByteVie
     }
     return queue;
   }
-  if ((tally_.flags() & NoteHead::kTensorsFollow) == 0) {
-    keep_notes(messages, request.absent_is_zero);
+  if (total.is_eager()) {
+    merger_.keep_elements();
   } else {
     const DeviceLink* link = devices_.link(call, options.stream);
-    request.device_jobs = link == nullptr || link->all_have_devices();
+    result.device_jobs = link == nullptr || link->all_have_devices();
   }
   call.vote([&] {
-    survey_.download(
-        [&](const Held& held) { return !is_device_job(tally_.cell(held.slot->node->cell), request.device_jobs); });
+    flattener_.download([&](std::size_t position) {
+      return !result.outcome.rows[leaves_->cells[position]].is_device_job(result.device_jobs);
+    });
     reserve();
   });
   return queue;
-}
-
-/// Lets the tensors that rode in the messages outlast a further round.
-void Reducer::keep_notes(std::span<const ByteView> messages, bool absent_is_zero) {
-  std::vector<ByteView> copies;
-  for (const ByteView message : messages) {
-    ByteWriter& copy = kept_notes_.at(copies.size());
-    copy.clear();
-    copy.append(message);
-    copies.push_back(copy.view());
-  }
-  tally_.read(*table_, copies, absent_is_zero);
-}
-
-void Reducer::reject_mismatch(Call& call, const Cell& cell) const {
-  const bool types_differ = (cell.facts.flags & Facts::kTypesDiffer) != 0;
-  const bool ops_differ = !types_differ && (cell.facts.flags & Facts::kOpsDiffer) != 0;
-  std::string mine;
-  if (const Held* held = held_at(cell); holds(held)) {
-    const Form& form = held->slot->form;
-    if (ops_differ) {
-      mine = fmt::format("reduced by {}", name(form.op()));
-    } else if (form.category() == Category::number && types_differ) {
-      mine = "a single number";
-    } else if (form.category() == Category::tied) {
-      const auto all = survey_.held();
-      const auto other = std::find_if(all.begin(), all.end(), [&form](const Held& h) { return h.hash == form.extent; });
-      mine = kTied + describe(other->slot->node->path());
-    } else {
-      mine = describe(bare(*held->value));
-    }
-  }
-  const std::vector<Answer> answers = call.poll(mine);
-  const bool has_tie =
-      std::ranges::any_of(answers, [](const Answer& answer) { return answer.text.starts_with(kTied); });
-  const char* remedy = ops_differ ? "give it one operation on all ranks"
-                       : has_tie  ? "tie the same keys on all ranks, and give one of them on every rank that has any"
-                                  : "give it one type and shape on all ranks, or gather it";
-  call.reject(Errc::schema_mismatch, fmt::format("{} is {}; {}", path_text(cell), contrast(answers), remedy),
-              dissenters(answers));
-}
-
-const Held* Reducer::held_at(const Cell& cell) const {
-  const auto all = survey_.held();
-  const auto held = std::find_if(all.begin(), all.end(),
-                                 [&cell](const Held& h) { return h.slot->node == cell.node && h.role != Role::rule; });
-  return held != all.end() ? &*held : nullptr;
-}
-
-/// Returns whether all ranks already have the same findings.
-bool Reducer::reduce_tensors(Group& group, Queue* queue, Findings& findings) {
-  const bool rode = (tally_.flags() & NoteHead::kTensorsFollow) == 0;
-  if (rode && !group.is_direct()) {
-    bool finite = true;
-    for (const TensorJob& job : builder_.jobs())
-      finite &= finish_elements(job, tally_.cell(job.cell).elements[0], group.rank(), findings);
-    return finite;
-  }
-  find_weights(group);
-  if (!rode) {
-    if (!builder_.host_jobs().empty()) reduce_scatter_.run(group, builder_.host_jobs(), findings);
-    if (!builder_.device_jobs().empty())
-      reduce_on_device(group, devices_.link(), *queue, builder_.device_jobs(), findings);
-    return false;
-  }
-  for (const TensorJob& job : builder_.jobs()) {
-    reduce_elements(job, std::span(tally_.cell(job.cell).elements).first(group.size()), job.count, job.output,
-                    findings);
-  }
-  return true;
-}
-
-/// Sets each job's weights. Those in which every rank counts once share a row of ones.
-void Reducer::find_weights(Group& group) {
-  const auto size = static_cast<std::size_t>(group.size());
-  std::vector<TensorJob*> uneven;
-  for (TensorJob& job : builder_.jobs()) {
-    const Facts& facts = tally_.cell(job.cell).facts;
-    if (facts.count != size || (facts.flags & Facts::kWeighted) != 0) uneven.push_back(&job);
-  }
-  weights_.assign((1 + uneven.size()) * size, 1);
-  for (TensorJob& job : builder_.jobs()) job.weights = weights_.data();
-  if (uneven.empty()) return;
-
-  const auto factor = [](const TensorJob& job, double weight) { return job.recipe.op == Op::mean ? weight : 1; };
-  std::vector<ByteReader> shared;
-  if (!group.is_direct()) {  // a merged message no longer says who gave what
-    ByteWriter mine;
-    for (const TensorJob* job : uneven)
-      mine.put(job->input != nullptr ? factor(*job, builder_.held(job->cell)->weight) : 0);
-    for (const ByteView theirs : group.share(mine.view())) shared.emplace_back(theirs);
-  }
-  for (std::size_t i = 0; i < uneven.size(); ++i) {
-    const Cell& cell = tally_.cell(uneven[i]->cell);
-    double* row = &weights_[(1 + i) * size];
-    for (std::size_t rank = 0; rank < size; ++rank) {
-      if (group.is_direct()) {
-        row[rank] = (cell.counted >> rank & 1) != 0 ? factor(*uneven[i], cell.weights[rank]) : 0;
-      } else {
-        row[rank] = shared[rank].get<double>();
-      }
-    }
-    uneven[i]->weights = row;
-  }
 }
 
 }  // namespace dictcomm::detail

@@ -2,21 +2,21 @@
 
 #include <bit>
 
-#include "runtime/collectives/reduce/stripes.hpp"
+#include "runtime/collectives/reduce/chunks.hpp"
 #include "serialization/tensor_access.hpp"
 
 namespace dictcomm::detail {
 namespace {
 
-// Each round costs launches and waits, so stripes are as large as scratch memory sensibly allows.
-constexpr std::size_t kPiecesPerStripe = 128;
+// Each round costs launches and waits, so chunks are as large as scratch memory sensibly allows.
+constexpr std::size_t kChunksPerRound = 128;
 
-std::size_t largest_piece(const Group& group) { return kPiecesPerStripe * group.settings().chunk_bytes / group.size(); }
+std::size_t largest_chunk(const Group& group) { return kChunksPerRound * group.settings().chunk_bytes / group.size(); }
 
 std::size_t slot_bytes(std::size_t chunk_bytes) { return round_up(chunk_bytes, Reservation::kAlignment); }
 
-/// One for each rank's inputs to this rank's piece, where its own slot takes the results instead. One more for each
-/// peer's piece: first this rank's inputs to it, and then its results.
+/// One for each rank's inputs to this rank's chunk, where its own slot takes the results instead. One more for each
+/// peer's chunk: first this rank's inputs to it, and then its results.
 std::size_t slot_count(int ranks) { return 2 * static_cast<std::size_t>(ranks) - 1; }
 
 /// Appends the contributors among the ranks from `low` up to `high`, in the tree's order. False if there are none.
@@ -33,9 +33,9 @@ bool add_operands(const TensorJob& job, std::span<const std::byte* const> inputs
   return left || right;
 }
 
-class StripeReducer {
+class RoundReducer {
  public:
-  StripeReducer(const Group& group, DeviceLink* link, Queue& queue, std::size_t chunk_bytes)
+  RoundReducer(const Group& group, DeviceLink* link, Queue& queue, std::size_t chunk_bytes)
       : me_(group.rank()),
         size_(group.size()),
         link_(link),
@@ -43,27 +43,27 @@ class StripeReducer {
         chunk_bytes_(chunk_bytes),
         slots_(queue.scratch(slot_count(size_) * slot_bytes(chunk_bytes))) {}
 
-  void run(const Stripe& stripe, Findings& findings) {
+  void run(const Round& round, Findings& findings) {
     std::vector<DeviceMessage> sends;
     std::vector<DeviceMessage> inputs;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == me_) continue;
-      add_message(inputs, peer, peer, message_bytes(stripe[me_], peer));
-      std::byte* const packed = add_message(sends, peer, slot_for_piece(peer), message_bytes(stripe[peer], me_));
-      lay_out(stripe[peer], me_, [&](const Segment& segment, std::size_t offset, std::size_t length) {
+      add_message(inputs, peer, peer, message_bytes(round[me_], peer));
+      std::byte* const packed = add_message(sends, peer, slot_for_chunk(peer), message_bytes(round[peer], me_));
+      lay_out(round[peer], me_, [&](const Segment& segment, std::size_t offset, std::size_t length) {
         queue_.move(segment.input(), packed + offset, length);
       });
     }
     transfer(sends, inputs);
 
     std::vector<DeviceMessage> mine;
-    reduce(stripe[me_], inputs, add_message(mine, me_, me_, message_bytes(stripe[me_], kResults)), findings);
+    reduce(round[me_], inputs, add_message(mine, me_, me_, message_bytes(round[me_], kResults)), findings);
 
     sends.clear();
     std::vector<DeviceMessage> results;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == me_) continue;
-      add_message(results, peer, slot_for_piece(peer), message_bytes(stripe[peer], kResults));
+      add_message(results, peer, slot_for_chunk(peer), message_bytes(round[peer], kResults));
       if (!mine.empty()) sends.push_back({peer, mine[0].bytes, mine[0].owner});
     }
     transfer(sends, results);
@@ -71,7 +71,7 @@ class StripeReducer {
     queue_.keep(slots_);
     for (const DeviceMessage& message : results) {
       const std::byte* const packed = message.bytes.data();
-      lay_out(stripe[message.peer], kResults, [&](const Segment& segment, std::size_t offset, std::size_t length) {
+      lay_out(round[message.peer], kResults, [&](const Segment& segment, std::size_t offset, std::size_t length) {
         queue_.move(packed + offset, segment.output(), length);
       });
     }
@@ -79,7 +79,7 @@ class StripeReducer {
   }
 
  private:
-  int slot_for_piece(int peer) const { return size_ + peer - (peer > me_ ? 1 : 0); }
+  int slot_for_chunk(int peer) const { return size_ + peer - (peer > me_ ? 1 : 0); }
 
   /// Adds one unless it is empty, and gives its place.
   std::byte* add_message(std::vector<DeviceMessage>& messages, int peer, int slot, std::size_t size) {
@@ -93,24 +93,24 @@ class StripeReducer {
     if (link_ != nullptr) link_->transfer(sends, receives, round_up(chunk_bytes_, sizeof(Words)));
   }
 
-  void reduce(const Piece& piece, DeviceMessages messages, std::byte* output, Findings& findings) {
+  void reduce(const Chunk& chunk, DeviceMessages messages, std::byte* output, Findings& findings) {
     std::vector<ByteView> inputs(size_);
     for (const DeviceMessage& message : messages) inputs[message.peer] = message.bytes;
     std::vector<const std::byte*> operands(size_);
     std::vector<Queue::Reduction> reductions;
-    for_each_segment(piece, me_, inputs, operands, [&](const Segment& segment, auto elements) {
+    for_each_segment(chunk, me_, inputs, operands, [&](const Segment& segment, auto elements) {
       const TensorJob& job = *segment.job;
       reductions.push_back(
           {{.recipe = job.recipe, .output = output, .denominator = job.denominator, .add_zero = job.add_zero},
            segment.count,
            {}});
       add_operands(job, elements, 0, size_, reductions.back().operands);
-      output += round_up(message_bytes(segment, kResults), kEagerAlignment);
+      output += round_up(message_bytes(segment, kResults), kElementAlignment);
     });
     const Memory flags = queue_.reduce(reductions);
     queue_.finish();
-    for (std::size_t i = 0; i < piece.size(); ++i) {
-      const TensorJob& job = *piece[i].job;
+    for (std::size_t i = 0; i < chunk.size(); ++i) {
+      const TensorJob& job = *chunk[i].job;
       const std::uint8_t* found = reductions[i].found;
       for (int rank = 0; rank < size_; ++rank) {
         if (job.weights[rank] != 0 && *found++ != 0) findings.non_finite_sources.emplace(job.cell, rank);
@@ -132,13 +132,13 @@ class StripeReducer {
 void reduce_on_device(Group& group, DeviceLink* link, Queue& queue, std::span<const TensorJob> jobs,
                       Findings& findings) {
   const auto ranks = static_cast<std::size_t>(group.size());
-  StripeCutter cutter(jobs, ranks, 0, largest_piece(group));
-  StripeReducer reducer(group, link, queue, cutter.chunk_bytes());
-  for (Stripe stripe(ranks); cutter.cut(stripe);) reducer.run(stripe, findings);
+  ChunkCutter cutter(jobs, ranks, 0, largest_chunk(group));
+  RoundReducer reducer(group, link, queue, cutter.chunk_bytes());
+  for (Round round(ranks); cutter.cut(round);) reducer.run(round, findings);
 }
 
-std::size_t stripe_room(const Group& group, std::size_t cost) {
-  const std::size_t chunk_bytes = StripeCutter::chunk_bytes_for(cost, group.size(), 0, largest_piece(group));
+std::size_t round_room(const Group& group, std::size_t cost) {
+  const std::size_t chunk_bytes = ChunkCutter::chunk_bytes_for(cost, group.size(), 0, largest_chunk(group));
   return slot_count(group.size()) * slot_bytes(chunk_bytes);
 }
 

@@ -4,11 +4,13 @@
 #include <cstddef>
 
 #include "runtime/collectives/reduce/result_builder.hpp"
+#include "runtime/core/group.hpp"
+#include "runtime/device/devices.hpp"
 
 namespace dictcomm::detail {
 
-/// Whether every rank has called Devices::ensure_spare, and can make do with that. All ranks get the same answer.
-bool spare_suffices(const Tally& tally, int ranks, bool in_place);
+/// Whether every rank has called Devices::ensure_spare, and can make do with that if the tensors are eager. All ranks get the same answer.
+bool spare_suffices(const Outcome& outcome, std::uint32_t ranks);
 
 struct DeviceRoom {
   bool is_needed = false;  ///< whether any of this rank's result is on its device

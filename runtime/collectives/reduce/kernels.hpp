@@ -21,6 +21,9 @@ struct Kernels {
 
 const Kernels& kernels_for(const Recipe& recipe);
 
+/// For an eager tensor that is combined along the tree, before the ranks know each other's weights.
+inline const Kernels& eager_kernels(DType dtype, Op op) { return kernels_for(recipe_for(dtype, op, false, false)); }
+
 bool all_finite(DType dtype, const void* elements, std::size_t count);
 
 /// Keeps the default rounding and subnormals while it lives. Trainers often switch flush-to-zero on.

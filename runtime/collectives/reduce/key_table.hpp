@@ -16,6 +16,7 @@ namespace dictcomm::detail {
 
 enum class Category : std::uint8_t {
   null,  ///< an empty list too
+  rule,  ///< no value: it carries the weight of the keys beneath a path, for Missing::zero
   dict,
   list,
   number,  ///< a scalar or a one-element real tensor
@@ -40,6 +41,8 @@ struct Form {
   static constexpr std::uint8_t kTagged = 4;
 
   Category category() const { return head.category; }
+  bool is_value() const { return category() > Category::rule; }
+  bool is_tensor() const { return (head.flags & kTensor) != 0; }
   bool has_elements() const { return category() == Category::number || category() == Category::tensor; }
   bool is_on_device() const { return (head.flags & kOnDevice) != 0; }
   Op op() const { return static_cast<Op>(head.op_code); }
@@ -81,6 +84,8 @@ struct Slot {
   Slot(std::uint32_t number, KeyNode* at, Form&& its) : id(number), node(at), form(std::move(its)) {}
 
   std::uint32_t id;
+  mutable std::uint32_t entry = 0;  ///< holds while `visit` is the table's latest
+  mutable std::uint64_t visit = 0;
   KeyNode* node;
   Form form;
 };
@@ -97,31 +102,13 @@ class KeyTable {
   KeyNode* child(const KeyNode* parent, const Key& key, std::uint64_t hash) {
     return position(index_, parent, key, hash);
   }
-  /// Looks up many keys of the top level, with the table's state in registers. The table must not grow meanwhile.
-  class TopLevel {
-   public:
-    explicit TopLevel(KeyTable& table) : index_(table.index_), root_(&table.root()) {}
-    /// The slot that the key last had; null if unknown.
-    const Slot* recent_slot(const Key& key) const {
-      const KeyNode* node = position(index_, root_, key, child_hash(0, key));
-      return node != nullptr ? node->recent : nullptr;
-    }
-
-    void prefetch(const Key& key) const {
-      __builtin_prefetch(static_cast<const void*>(&index_[child_hash(0, key) & (index_.size() - 1)]));
-    }
-
-   private:
-    std::span<KeyNode*> index_;
-    const KeyNode* root_;
-  };
   const Slot* find(KeyNode& node, const Form& form);
   const Slot& slot(std::uint32_t id) const {
     if (id >= by_id_.size()) throw_corrupt("a message uses a key that was never announced");
     return *by_id_[id];
   }
   std::size_t size() const { return by_id_.size(); }
-  /// Starts a pass over some nodes, which can then be marked without clearing the others.
+  /// Starts a pass over some nodes or slots, which can then be marked without clearing the others.
   std::uint64_t begin_visit() { return ++visits_; }
 
   static void write_definition(std::span<const Key> path, const Form& form, ByteWriter& out);

@@ -37,6 +37,13 @@ DType promote(std::uint32_t dtypes) {
   return has(DType::u8) ? DType::i16 : widest;
 }
 
+DType result_dtype(Op op, std::uint32_t dtypes) {
+  if (op >= Op::any) return DType::boolean;
+  const DType dtype = promote(dtypes);
+  if (!is_integral(dtype) || op == Op::min || op == Op::max) return dtype;
+  return op == Op::mean ? DType::f64 : DType::i64;
+}
+
 void write_total(const Total& total, DType dtype, void* element) {
   with_element_type(dtype, [&]<class T>(T result) {
     const double real = total.is_exact ? static_cast<double>(total.value.exact) : total.value.real;

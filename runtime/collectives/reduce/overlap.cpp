@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
+#include <numeric>
 #include <tuple>
 
 #include "serialization/tensor_access.hpp"
@@ -98,6 +99,17 @@ Overlaps find_overlaps(std::span<const Tensor* const> tensors) {
     if (last - first > 1 || !tensors[first->tensor]->is_contiguous()) inspect(tensors, {first, last}, found);
   }
   return found;
+}
+
+bool QuickOverlapCheck::are_separate() {
+  const auto reaches_into = [this](std::uint32_t a, std::uint32_t b) { return ranges_[a].second > ranges_[b].first; };
+  const auto is_in_order = [&] { return std::ranges::adjacent_find(by_address_, reaches_into) == by_address_.end(); };
+  if (!are_contiguous_) return false;
+  if (by_address_.size() == ranges_.size() && is_in_order()) return true;
+  by_address_.resize(ranges_.size());
+  std::iota(by_address_.begin(), by_address_.end(), 0);
+  std::ranges::sort(by_address_, {}, [this](std::uint32_t position) { return ranges_[position].first; });
+  return is_in_order();
 }
 
 }  // namespace dictcomm::detail

@@ -9,14 +9,14 @@ namespace dictcomm::detail {
 void ReduceScatter::run(Group& group, std::span<const TensorJob> jobs, Findings& findings) {
   const int me = group.rank();
   const auto ranks = static_cast<std::size_t>(group.size());
-  // A rank holds two pieces for each peer at once, so in a large world they shrink.
+  // A rank holds two chunks for each peer at once, so in a large world they shrink.
   const SharedSettings& settings = group.settings();
   std::size_t largest = settings.chunk_bytes * 8 / std::max<std::size_t>(ranks, 8);
   largest = std::min(largest, group.best_fetch_bytes());
-  StripeCutter cutter(jobs, ranks, settings.eager_bytes, largest);
+  ChunkCutter cutter(jobs, ranks, settings.eager_bytes, largest);
   incoming_.resize(ranks);
   reduced_.resize(ranks);
-  for (Piece& piece : reduced_) piece.clear();
+  for (Chunk& chunk : reduced_) chunk.clear();
   inputs_.resize(ranks);
   results_.resize(ranks);
   operands_.resize(ranks);
@@ -34,25 +34,25 @@ void ReduceScatter::run(Group& group, std::span<const TensorJob> jobs, Findings&
       });
     }
     for_each_segment(incoming_[me], me, inputs_, operands_, [&](const Segment& segment, auto operands) {
-      reduce_elements(*segment.job, operands, segment.count, segment.output(), findings);
+      reduce_elements(*segment.job, operands, segment.first, segment.count, segment.output(), findings);
     });
   }
 }
 
 void ReduceScatter::post(Group& group, int peer) {
-  static constexpr std::byte kPadding[kEagerAlignment]{};
-  const auto send = [&](const Piece& piece, int rank) {
+  static constexpr std::byte kPadding[kElementAlignment]{};
+  const auto send = [&](const Chunk& chunk, int rank) {
     parts_.clear();
     std::size_t end = 0;
-    lay_out(piece, rank, [&](const Segment& segment, std::size_t offset, std::size_t length) {
+    lay_out(chunk, rank, [&](const Segment& segment, std::size_t offset, std::size_t length) {
       if (offset != end) parts_.emplace_back(kPadding, offset - end);
       parts_.emplace_back(rank == kResults ? segment.output() : segment.input(), length);
       end = offset + length;
     });
     if (end != 0) group.send(peer, parts_);
   };
-  const auto fetch = [&](const Piece& piece, int rank, ByteView& view) {
-    if (const std::size_t size = message_bytes(piece, rank); size != 0) group.fetch(peer, size, view);
+  const auto fetch = [&](const Chunk& chunk, int rank, ByteView& view) {
+    if (const std::size_t size = message_bytes(chunk, rank); size != 0) group.fetch(peer, size, view);
   };
   const int me = group.rank();
   send(reduced_[me], kResults);

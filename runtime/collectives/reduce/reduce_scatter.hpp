@@ -3,22 +3,22 @@
 #include <span>
 #include <vector>
 
-#include "runtime/collectives/reduce/stripes.hpp"
+#include "runtime/collectives/reduce/chunks.hpp"
 #include "runtime/core/group.hpp"
 
 namespace dictcomm::detail {
 
-/// Reduces large host tensors by stripes. One stripe's results go out in the round in which the next one comes in.
+/// Reduces large host tensors in chunks. One round's results go out together with the next one's inputs.
 class ReduceScatter {
  public:
-  /// Adds only the findings in this rank's own pieces.
+  /// Adds only the findings in this rank's own chunks.
   void run(Group& group, std::span<const TensorJob> jobs, Findings& findings);
 
  private:
   void post(Group& group, int peer);
 
-  Stripe incoming_;  // whose inputs move in this round
-  Stripe reduced_;   // whose results do
+  Round incoming_;  // whose inputs move in this round
+  Round reduced_;   // whose results do
   std::vector<ByteView> inputs_;
   std::vector<ByteView> results_;
   std::vector<ByteView> parts_;

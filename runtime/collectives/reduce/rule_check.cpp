@@ -20,14 +20,12 @@ bool RuleCheck::has_new(std::span<const KeyRule> rules) const {
          });
 }
 
-void RuleCheck::warn_of_strays(Call& call, std::span<const KeyRule> rules, const Tally& tally) {
-  std::unordered_set<std::uint64_t> present;
-  for (const std::uint32_t position : tally.order()) present.insert(tally.cell(position).node->hash);
+void RuleCheck::warn_of_strays(Call& call, std::span<const KeyRule> rules, const Outcome& outcome) {
   std::vector<std::pair<std::uint64_t, const KeyRule*>> strays;
   ByteWriter mine;
   for (const KeyRule& rule : rules) {
     const std::uint64_t hash = path_hash(rule.key.keys());
-    if (!judged_.insert(hash).second || present.contains(hash)) continue;
+    if (!judged_.insert(hash).second || outcome.find(rule.key)) continue;
     strays.emplace_back(hash, &rule);
     mine.put(hash);
   }

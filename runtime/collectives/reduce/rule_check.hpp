@@ -3,7 +3,7 @@
 #include <span>
 #include <unordered_set>
 
-#include "runtime/collectives/reduce/tally.hpp"
+#include "runtime/collectives/reduce/outcome.hpp"
 #include "runtime/core/call.hpp"
 
 namespace dictcomm::detail {
@@ -13,7 +13,7 @@ class RuleCheck {
  public:
   bool has_new(std::span<const KeyRule> rules) const;
   /// All ranks call this if any has a new rule. For each whose key no rank holds, the lowest rank that gave it warns.
-  void warn_of_strays(Call& call, std::span<const KeyRule> rules, const Tally& tally);
+  void warn_of_strays(Call& call, std::span<const KeyRule> rules, const Outcome& outcome);
 
  private:
   std::unordered_set<std::uint64_t> judged_;  // the hashes of their paths

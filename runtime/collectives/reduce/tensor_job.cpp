@@ -17,7 +17,8 @@ constexpr Tile kZeros{};
 /// Reduces one tile of elements at a time, so that each input is read from memory once.
 class TileReducer {
  public:
-  TileReducer(const TensorJob& job, Findings& findings) : job_(job), kernels_(*job.kernels), findings_(findings) {}
+  /// The inputs and the output begin at the job's element numbered `origin`.
+  TileReducer(const TensorJob& job, std::size_t origin, Findings& findings) : job_(job), kernels_(*job.kernels), findings_(findings), origin_(origin) {}
 
   /// Calls `visit()` with each tile of the elements from `first` up to `count` selected.
   template <class Visit>
@@ -56,42 +57,45 @@ class TileReducer {
   /// Notes `rank` if its input is not finite at some place where the result is not.
   void suspect(int rank, const std::byte* input, const std::byte* wide) const {
     const DType dtype = job_.recipe.input;
-    if (findings_.non_finite_sources.contains({job_.cell, rank}) || all_finite(dtype, input_at(input), count_)) {
-      return;
-    }
+    const bool is_alone = job_.cells == 1;
+    if ((is_alone && findings_.non_finite_sources.contains({job_.cell, rank})) || all_finite(dtype, input_at(input), count_)) return;
     for (std::size_t i = 0; i < count_; ++i) {
       if (!all_finite(dtype, input_at(input) + i * item_size(dtype), 1) &&
           !kernels_.all_finite(wide + i * kernels_.wide_size, 1)) {
-        findings_.non_finite_sources.emplace(job_.cell, rank);
-        return;
+        findings_.non_finite_sources.emplace(cell_at(i), rank);
+        if (is_alone) return;
       }
     }
   }
 
   void finish(const std::byte* wide, std::byte* output) const {
-    if (!kernels_.finish(wide, output + first_ * item_size(job_.recipe.output), count_, job_.denominator)) {
-      findings_.overflows.insert(job_.cell);
-    }
+    output += first_ * item_size(job_.recipe.output);
+    if (kernels_.finish(wide, output, count_, job_.denominator)) return;
+    std::size_t misfit = 0;
+    for (Int128 ignored = 0; misfit + 1 < count_ && kernels_.finish(wide + misfit * kernels_.wide_size, &ignored, 1, 1);) ++misfit;
+    findings_.overflows.insert(cell_at(misfit));
   }
 
   const std::byte* wide_at(const std::byte* wide) const { return wide + first_ * kernels_.wide_size; }
 
  private:
+  std::uint32_t cell_at(std::size_t in_tile) const { return job_.cell_at(origin_ + first_ + in_tile); }
   const std::byte* input_at(const std::byte* input) const { return input + first_ * item_size(job_.recipe.input); }
 
   const TensorJob& job_;
   const Kernels& kernels_;
   Findings& findings_;
+  std::size_t origin_;
   std::size_t first_ = 0;
   std::size_t count_ = 0;
 };
 
 // Not inlined, as its tiles make a large frame.
 __attribute__((noinline)) void reduce_tiles(const TensorJob& job, std::span<const std::byte* const> inputs,
-                                            std::size_t first, std::size_t count, std::byte* output,
+                                            std::size_t origin, std::size_t first, std::size_t count, std::byte* output,
                                             Findings& findings) {
   Tile tiles[kTreeDepth];
-  TileReducer reducer(job, findings);
+  TileReducer reducer(job, origin, findings);
   reducer.for_each_tile(first, count, [&] {
     const std::byte* wide =
         reducer.with_zero(reducer.fold(inputs, 0, static_cast<unsigned>(inputs.size()), tiles), tiles[0]);
@@ -107,18 +111,18 @@ __attribute__((noinline)) void reduce_tiles(const TensorJob& job, std::span<cons
 
 }  // namespace
 
-void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t count,
+void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t first, std::size_t count,
                      std::byte* output, Findings& findings) {
   bool is_plain_sum =
       job.kernels->fused_sum != nullptr && !job.add_zero && inputs.size() >= 2 && inputs.size() <= kMaxFusedInputs;
   for (std::size_t rank = 0; is_plain_sum && rank < inputs.size(); ++rank) is_plain_sum = job.weights[rank] == 1;
   const std::size_t done = is_plain_sum ? job.kernels->fused_sum(inputs, output, count, job.denominator) : 0;
-  if (done != count) reduce_tiles(job, inputs, done, count, output, findings);
+  if (done != count) reduce_tiles(job, inputs, first, done, count, output, findings);
 }
 
 bool finish_elements(const TensorJob& job, const std::byte* wide, int rank, Findings& findings) {
   Tile tile;
-  TileReducer reducer(job, findings);
+  TileReducer reducer(job, 0, findings);
   bool finite = true;
   reducer.for_each_tile(0, job.count, [&] {
     const std::byte* result = reducer.with_zero(reducer.wide_at(wide), tile);

@@ -1,6 +1,6 @@
 #pragma once
-// How a large reduction is divided. The tensors, taken end to end, are cut into stripes of one piece for each rank.
-// A rank is sent everyone's part of its piece, reduces it, and sends the result to all. So each element is reduced
+// How a large reduction is divided. The tensors, taken end to end, are cut into rounds of one chunk for each rank.
+// A rank is sent everyone's part of its chunk, reduces it, and sends the result to all. So each element is reduced
 // once, along the same tree as anywhere else; a ring would give other bits.
 #include <algorithm>
 #include <cstddef>
@@ -9,7 +9,6 @@
 
 #include <dictcomm/detail/byte_stream.hpp>
 
-#include "runtime/collectives/reduce/note.hpp"
 #include "runtime/collectives/reduce/tensor_job.hpp"
 
 namespace dictcomm::detail {
@@ -23,10 +22,10 @@ struct Segment {
   const std::byte* input() const { return job->input + first * item_size(job->recipe.input); }
   std::byte* output() const { return job->output + first * item_size(job->recipe.output); }
 };
-using Piece = std::vector<Segment>;
-using Stripe = std::vector<Piece>;
+using Chunk = std::vector<Segment>;
+using Round = std::vector<Chunk>;
 
-/// In place of a rank: a piece's results, and not some rank's inputs.
+/// In place of a rank: a chunk's results, and not some rank's inputs.
 inline constexpr int kResults = -1;
 
 inline std::size_t message_bytes(const Segment& segment, int rank) {
@@ -34,59 +33,59 @@ inline std::size_t message_bytes(const Segment& segment, int rank) {
   return segment.job->weights[rank] != 0 ? segment.count * item_size(segment.job->recipe.input) : 0;
 }
 
-/// Lays out the message that holds one rank's inputs to a piece, or its results, and returns the size.
+/// Lays out the message that holds one rank's inputs to a chunk, or its results, and returns the size.
 /// `place(segment, offset, length)` is told where each segment lies.
 template <class Place>
-std::size_t lay_out(const Piece& piece, int rank, Place place) {
+std::size_t lay_out(const Chunk& chunk, int rank, Place place) {
   std::size_t size = 0;
-  for (const Segment& segment : piece) {
+  for (const Segment& segment : chunk) {
     const std::size_t length = message_bytes(segment, rank);
     if (length == 0) continue;
-    size = round_up(size, kEagerAlignment);
+    size = round_up(size, kElementAlignment);
     place(segment, size, length);
     size += length;
   }
   return size;
 }
 
-inline std::size_t message_bytes(const Piece& piece, int rank) {
-  return lay_out(piece, rank, [](const Segment&, std::size_t, std::size_t) {});
+inline std::size_t message_bytes(const Chunk& chunk, int rank) {
+  return lay_out(chunk, rank, [](const Segment&, std::size_t, std::size_t) {});
 }
 
-/// Calls `visit(segment, operands)` for each segment of `me`'s piece, where `operands` has the elements of each rank
+/// Calls `visit(segment, operands)` for each segment of `me`'s chunk, where `operands` has the elements of each rank
 /// that contributes. `inputs` are the other ranks' messages, and are used up.
 template <class Visit>
-void for_each_segment(const Piece& piece, int me, std::span<ByteView> inputs, std::span<const std::byte*> operands,
+void for_each_segment(const Chunk& chunk, int me, std::span<ByteView> inputs, std::span<const std::byte*> operands,
                       Visit visit) {
-  for (const Segment& segment : piece) {
+  for (const Segment& segment : chunk) {
     for (int rank = 0; rank < std::ssize(inputs); ++rank) {
       const std::size_t length = message_bytes(segment, rank);
       if (length == 0) continue;
       operands[rank] = rank == me ? segment.input() : inputs[rank].data();
       if (rank != me)
-        inputs[rank] = inputs[rank].subspan(std::min(round_up(length, kEagerAlignment), inputs[rank].size()));
+        inputs[rank] = inputs[rank].subspan(std::min(round_up(length, kElementAlignment), inputs[rank].size()));
     }
     visit(segment, operands);
   }
 }
 
-class StripeCutter {
+class ChunkCutter {
  public:
-  /// What a tensor takes of the stripes.
+  /// What a tensor takes of the rounds.
   static std::size_t cost(const Recipe& recipe, std::size_t count) {
-    return round_up(count * element_cost(recipe), kEagerAlignment);
+    return round_up(count * element_cost(recipe), kElementAlignment);
   }
 
-  /// Pieces come out as even as they can between the two sizes.
+  /// Chunks come out as even as they can between the two sizes.
   static std::size_t chunk_bytes_for(std::size_t cost, std::size_t ranks, std::size_t smallest, std::size_t largest) {
     constexpr std::size_t kUnit = 64;
     largest = std::max(largest, kUnit);
-    const std::size_t stripes = std::max<std::size_t>(1, (cost + ranks * largest - 1) / (ranks * largest));
-    const std::size_t even = round_up((cost + ranks * stripes - 1) / (ranks * stripes), kUnit);
+    const std::size_t rounds = std::max<std::size_t>(1, (cost + ranks * largest - 1) / (ranks * largest));
+    const std::size_t even = round_up((cost + ranks * rounds - 1) / (ranks * rounds), kUnit);
     return std::min(largest, std::max(even, smallest));
   }
 
-  StripeCutter(std::span<const TensorJob> jobs, std::size_t ranks, std::size_t smallest, std::size_t largest)
+  ChunkCutter(std::span<const TensorJob> jobs, std::size_t ranks, std::size_t smallest, std::size_t largest)
       : uncut_(jobs) {
     std::size_t total = 0;
     for (const TensorJob& job : jobs) total += cost(job.recipe, job.count);
@@ -95,15 +94,15 @@ class StripeCutter {
 
   std::size_t chunk_bytes() const { return chunk_bytes_; }
 
-  /// Fills the stripe's pieces; false if nothing was left.
-  bool cut(Stripe& stripe) {
+  /// Fills the round's chunks; false if nothing was left.
+  bool cut(Round& round) {
     const bool any = !uncut_.empty();
-    for (Piece& piece : stripe) {
-      piece.clear();
+    for (Chunk& chunk : round) {
+      chunk.clear();
       for (std::size_t room = chunk_bytes_; !uncut_.empty() && room >= element_cost(uncut_[0].recipe);) {
         const TensorJob& job = uncut_[0];
         const std::size_t count = std::min(job.count - next_, room / element_cost(job.recipe));
-        piece.push_back({&job, next_, count});
+        chunk.push_back({&job, next_, count});
         room -= std::min(room, cost(job.recipe, count));
         next_ += count;
         if (next_ == job.count) {

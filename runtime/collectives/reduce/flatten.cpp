@@ -1,0 +1,466 @@
+#include "runtime/collectives/reduce/flatten.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/collectives/reduce/device_reduce.hpp"
+#include "runtime/collectives/reduce/kernels.hpp"
+#include "serialization/describe.hpp"
+#include "serialization/dict_storage.hpp"
+#include "serialization/frame.hpp"
+#include "serialization/tensor_access.hpp"
+#include "serialization/value_access.hpp"
+
+namespace dictcomm::detail {
+namespace {
+
+using Kind = Value::Kind;
+
+// Beyond these, the products and the sum of the weights could leave a double's range.
+constexpr double kSmallestWeight = 1e-100;
+constexpr double kLargestWeight = 1e100;
+// Beyond these, a weight times an ordinary value would leave f32's range.
+constexpr double kSmallestF32Weight = 1e-12;
+constexpr double kLargestF32Weight = 1e12;
+
+bool is_known(Op op) { return op >= Op::sum && op <= Op::all; }
+
+[[noreturn]] void refuse_choice(Op op, double weight, const Path* rule) {
+  const std::string where = rule != nullptr ? " for " + describe(*rule) : "";
+  throw Error(Errc::invalid_argument,
+              is_known(op)
+                  ? fmt::format("the weight{} is {}; it must be finite and not negative: 0, or from 1e-100 to 1e100",
+                                where, weight)
+                  : fmt::format("the operation{} is no Op", where));
+}
+
+inline void check_choice(Op op, double weight, const Path* rule) {
+  if (!is_known(op) || !(weight == 0 || (weight >= kSmallestWeight && weight <= kLargestWeight)))
+    refuse_choice(op, weight, rule);
+}
+
+inline bool is_single_number(const TensorState& tensor) { return tensor.numel == 1 && !is_complex(tensor.dtype); }
+
+/// Of a value without tags. Strings and bytes, which have no form, get a head that no other has.
+inline Form::Head head_for(const Value& value, Op op, bool is_tagged) {
+  Form::Head head;
+  if (value.kind() == Kind::tensor) {
+    const TensorState& tensor = TensorAccess::state(value.as<Tensor>());
+    head = head_of(is_single_number(tensor) ? Category::number : Category::tensor, op, tensor.dtype);
+    head.flags = Form::kTensor | (tensor.device.is_host() ? 0 : Form::kOnDevice);
+  } else if (is_scalar(value)) {
+    head = head_of(Category::number, op, scalar_dtype(value.kind()));
+  } else if (value.kind() == Kind::dict) {
+    head.category = Category::dict;
+  } else if (value.kind() == Kind::list) {
+    head.category = value.as<List>().empty() ? Category::null : Category::list;
+  } else if (!value.is_null()) {
+    head.category = Category::tied;
+  }
+  head.flags |= is_tagged ? Form::kTagged : 0;
+  return head;
+}
+
+/// What lies beneath the value's tags, if it has this form; otherwise null.
+inline const Value* match(const Form& form, const Value& value, Op op) {
+  const Value* inner = &value;
+  for (const std::string& tag : form.tags) {
+    if (inner->kind() != Kind::tagged || !ValueAccess::has_tag(*inner, tag)) return nullptr;
+    inner = &ValueAccess::untagged(*inner);
+  }
+  if (head_for(*inner, op, inner != &value) != form.head) return nullptr;
+  if (inner->kind() == Kind::tensor) return inner->as<Tensor>().shape() == form.shape ? inner : nullptr;
+  return inner->kind() != Kind::list || inner->as<List>().size() == form.extent ? inner : nullptr;
+}
+
+/// Whether `wanted` is the value under `key` or lies in it, and then `keys` ends with the way there.
+bool find_path(const Key& key, const Value& value, const Value* wanted, std::vector<Key>& keys) {
+  keys.push_back(key);
+  if (&value == wanted) return true;
+  const Value& inner = bare(value);
+  const auto has_it = [&](const Dict::Entry& entry) { return find_path(entry.key, entry.value, wanted, keys); };
+  if (inner.kind() == Kind::dict && std::ranges::any_of(inner.as<Dict>(), has_it)) return true;
+  for (std::size_t i = 0; inner.kind() == Kind::list && i < inner.as<List>().size(); ++i) {
+    if (find_path(i, inner.as<List>()[i], wanted, keys)) return true;
+  }
+  keys.pop_back();
+  return false;
+}
+
+inline std::uint64_t version_of(const Value& container) {
+  return container.kind() == Kind::dict ? DictStorage::version(container.as<Dict>())
+                                        : reinterpret_cast<std::uintptr_t>(container.as<List>().data());
+}
+
+}  // namespace
+
+std::vector<Key> Flattener::Step::keys() const {
+  if (parent == nullptr) return {};
+  std::vector<Key> keys = parent->keys();
+  keys.push_back(*key);
+  return keys;
+}
+
+bool Flattener::Step::is_at(std::span<const Key> path) const {
+  if (parent == nullptr || path.empty()) return parent == nullptr && path.empty();
+  return *key == path.back() && parent->is_at(path.first(path.size() - 1));
+}
+
+Leaves& Flattener::run(const Request& request, KeyTable& table) {
+  request_ = &request;
+  table_ = &table;
+  clear();
+  if (!tied_to_.empty()) tied_to_.clear();
+  Recent& recent = find_recent();
+  leaves_ = &recent.leaves;
+  read_options();
+  if (is_alike(recent) && refresh() && (!request.in_place || ranges_.are_separate())) return *leaves_;
+
+  recent.is_complete = false;
+  walk();
+  if (request.in_place && !ranges_.are_separate() && find_ties()) walk();
+  recent.version = DictStorage::version(request.dict);
+  recent.op = request.options.op;
+  recent.absent_is_zero = request.options.missing == Missing::zero;
+  recent.rules = request.options.rules;
+  recent.is_complete = definitions_.size() == 0 && tied_to_.empty();
+  return *leaves_;
+}
+
+void Flattener::forget_keys() {
+  for (Recent& recent : recent_) recent.is_complete = false;
+}
+
+inline Flattener::Recent& Flattener::find_recent() {
+  const std::uint64_t version = DictStorage::known_version(request_->dict);
+  for (Recent& recent : recent_) {
+    if (version == 0 || recent.version == version) return recent;
+  }
+  last_replaced_ = last_replaced_ % (recent_.size() - 1) + 1;
+  return recent_[last_replaced_];
+}
+
+inline void Flattener::read_options() {
+  const ReduceOptions& options = request_->options;
+  check_choice(options.op, options.weight.value, nullptr);
+  std::vector<double>& weights = leaves_->weights;
+  weights.assign(1, options.weight.value);
+  for (const KeyRule& rule : options.rules) {
+    check_choice(rule.op.value_or(Op::sum), rule.weight.value_or(1).value, &rule.key);
+    if (rule.key.keys().empty()) throw Error(Errc::invalid_argument, "a rule has an empty path");
+    if (rule.weight) weights.resize(2 + (&rule - options.rules.data()), rule.weight->value);
+  }
+}
+
+inline bool Flattener::is_alike(const Recent& recent) const {
+  const ReduceOptions& options = request_->options;
+  return recent.is_complete && recent.version == DictStorage::known_version(request_->dict) &&
+         recent.op == options.op && recent.absent_is_zero == (options.missing == Missing::zero) &&
+         std::ranges::equal(recent.rules, options.rules, [](const KeyRule& a, const KeyRule& b) {
+           return a.key == b.key && a.op == b.op && a.weight.has_value() == b.weight.has_value();
+         });
+}
+
+inline void Flattener::begin() {
+  Leaves& leaves = *leaves_;
+  if (leaves.any_skipped) {
+    for (Leaf& leaf : leaves.all) leaf.is_skipped = false;
+  }
+  leaves.scattered.clear();
+  leaves.tensor_bytes = 0;
+  leaves.any_on_device = leaves.any_skipped = leaves.any_integer_mean = false;
+  definitions_.clear();
+  ranges_.clear();
+}
+
+inline void Flattener::take_tensor(Leaf& leaf, const Tensor& tensor) {
+  const TensorState& state = TensorAccess::state(tensor);
+  const std::size_t bytes = state.numel * item_size(state.dtype);
+  leaf.elements = state.data;
+  if (!state.device.is_host() || !state.strides.empty() || !state.writable || is_complex(state.dtype) ||
+      (static_cast<Op>(leaf.op) == Op::mean && (is_integral(state.dtype) || leaves_->weights[leaf.weight] != 1))) {
+    check_tensor(leaf, tensor);
+  }
+  if (request_->in_place) ranges_.add(state.data, bytes, state.strides.empty());
+  if (is_single_number(state)) return;
+  leaves_->tensor_bytes += bytes;
+  if (leaves_->tensor_bytes > std::min<std::uint64_t>(request_->limits.max_bytes, INT64_MAX)) [[unlikely]] {
+    refuse(Errc::limit_exceeded, leaf.value,
+           fmt::format("takes the tensors past max_bytes, which is {}", request_->limits.max_bytes));
+  }
+}
+
+void Flattener::check_tensor(Leaf& leaf, const Tensor& tensor) {
+  const DType dtype = tensor.dtype();
+  const auto op = static_cast<Op>(leaf.op);
+  const auto refuse_tensor = [&](const std::string& why) {
+    refuse(Errc::invalid_argument, leaf.value, "is " + describe(*leaf.value) + ", " + why);
+  };
+  if (!tensor.device().is_host()) devices_.bind(tensor.device());
+  leaves_->any_on_device |= !tensor.device().is_host();
+  if (!tensor.device().is_host() || !tensor.is_contiguous()) {
+    leaves_->scattered.push_back(static_cast<std::uint32_t>(&leaf - leaves_->all.data()));
+    leaf.elements = nullptr;
+  }
+  if (is_complex(dtype) && op != Op::sum && op != Op::mean && op != Op::product)
+    refuse_tensor(fmt::format("and complex numbers have no {}", name(op)));
+  if (request_->in_place && !tensor.is_writable()) refuse_tensor("a view of const memory");
+  if (op != Op::mean) return;
+  if (request_->in_place && is_integral(dtype)) refuse_tensor("which cannot hold a mean; use all_reduce, or a sum");
+  if (is_single_number(TensorAccess::state(tensor))) return;
+  leaves_->any_integer_mean |= is_integral(dtype);
+  const Wide wide = recipe_for(dtype, Op::mean, true, false).wide;
+  const double weight = leaves_->weights[leaf.weight];
+  if ((wide == Wide::f32 || wide == Wide::c64) && weight != 0 &&
+      (weight < kSmallestF32Weight || weight > kLargestF32Weight)) {
+    refuse_tensor(
+        fmt::format("whose mean is taken in f32, where the weight {} is out of range; rescale the weights", weight));
+  }
+}
+
+inline void Flattener::take(Leaf& leaf, const Value& bare_value) {
+  leaf.kind = static_cast<std::uint8_t>(leaf.value->kind());
+  if (bare_value.kind() == Kind::tensor) {
+    take_tensor(leaf, bare_value.as<Tensor>());
+  } else if (bare_value.kind() >= Kind::list) {
+    leaf.version = version_of(bare_value);
+  } else {
+    leaf.bits = ValueAccess::bits(bare_value);
+  }
+}
+
+/// False if some value has not the form that it had. Containers come first, so no pointer is followed unchecked.
+inline bool Flattener::refresh() {
+  begin();
+  for (Leaf& leaf : leaves_->all) {
+    const auto kind = static_cast<Kind>(leaf.kind);
+    if (kind == Kind::real || kind == Kind::integer) {
+      if (leaf.value->kind() != kind) return false;
+      leaf.bits = ValueAccess::bits(*leaf.value);
+    } else if (leaf.value != nullptr) {
+      const Value* inner = match(leaf.form(), *leaf.value, static_cast<Op>(leaf.op));
+      if (inner == nullptr || (inner->kind() >= Kind::list && version_of(*inner) != leaf.version)) return false;
+      take(leaf, *inner);
+    }
+  }
+  return true;
+}
+
+void Flattener::add_entries(std::size_t count) {
+  entries_ += count;
+  if (entries_ > request_->limits.max_entries) throw_too_many(request_->limits.max_entries);
+}
+
+inline Flattener::Step Flattener::descend(const Step& parent, const Key& key) const {
+  const std::uint64_t hash = child_hash(parent.hash, key);
+  KeyNode* node = parent.node != nullptr ? table_->child(parent.node, key, hash) : nullptr;
+  Step step{&parent, &key, node, hash, parent.depth, parent.op, parent.weight};
+  if (!rules_.empty()) apply_rules(step);
+  return step;
+}
+
+void Flattener::apply_rules(Step& step) const {
+  auto entry = std::lower_bound(rules_.begin(), rules_.end(), std::pair(step.hash, 0U));
+  for (; entry != rules_.end() && entry->first == step.hash; ++entry) {
+    const KeyRule& rule = request_->options.rules[entry->second];
+    if (!step.is_at(rule.key.keys())) continue;
+    step.op = rule.op.value_or(step.op);
+    if (rule.weight) step.weight = 1 + entry->second;
+  }
+}
+
+inline void Flattener::visit(const Step& parent, const Key& key, const Value& value) {
+  Step step = descend(parent, key);
+  // A scalar has no more to its form than the head.
+  const Slot* slot = step.node != nullptr ? step.node->recent : nullptr;
+  if (slot == nullptr || !is_scalar(value) ||
+      slot->form.head != head_of(Category::number, step.op, scalar_dtype(value.kind())))
+    return visit_general(step, value);
+  leaves_->all.emplace_back() = {&value,
+                                 slot,
+                                 {ValueAccess::bits(value)},
+                                 step.weight,
+                                 static_cast<std::uint8_t>(value.kind()),
+                                 static_cast<std::uint8_t>(step.op),
+                                 false};
+}
+
+void Flattener::walk() {
+  begin();
+  leaves_->all.clear();
+  leaves_->covering_plan = 0;
+  walked_tensors_.clear();
+  const ReduceOptions& options = request_->options;
+  rules_.clear();
+  for (const KeyRule& rule : options.rules) rules_.emplace_back(path_hash(rule.key.keys()), rules_.size());
+  std::ranges::sort(rules_);
+
+  const Step root{nullptr, nullptr, &table_->root(), 0, 1, options.op, 0};
+  entries_ = 0;
+  add_entries(request_->dict.size());
+  for (const auto& [key, value] : request_->dict) visit(root, key, value);
+  if (options.missing != Missing::zero) return;
+  // A key that this rank lacks counts with this rank's weight for it, which only this rank's rules can tell.
+  std::unordered_set<std::uint64_t> added;
+  for (const KeyRule& rule : options.rules) {
+    if (rule.weight && rule.key.keys().size() <= request_->limits.max_depth) add_rule(root, rule.key.keys(), added);
+  }
+}
+
+void Flattener::visit_general(Step& step, const Value& value) {
+  const auto deepen = [&] {
+    if (step.depth++ >= request_->limits.max_depth) throw_too_deep(request_->limits.max_depth);
+  };
+  const Value* inner = &value;
+  for (; inner->kind() == Kind::tagged; inner = &ValueAccess::untagged(*inner)) deepen();
+  const Slot* slot = step.node != nullptr ? step.node->recent : nullptr;
+  if (slot == nullptr || !tied_to_.empty() || match(slot->form, value, step.op) == nullptr)
+    slot = find_slot(step, form_of(step, value));
+  if (request_->in_place && inner->kind() == Kind::tensor) walked_tensors_.emplace_back(leaves_->all.size(), step.hash);
+  take(leaves_->all.emplace_back() = {&value, slot, {}, step.weight, 0, static_cast<std::uint8_t>(step.op), false},
+       *inner);
+
+  if (inner->kind() < Kind::list) return;
+  deepen();
+  if (inner->kind() == Kind::dict) {
+    add_entries(inner->as<Dict>().size());
+    for (const auto& [key, child] : inner->as<Dict>()) visit(step, key, child);
+  } else {
+    const auto& list = inner->as<List>();
+    add_entries(list.size());
+    for (std::size_t i = 0; i < list.size(); ++i) visit(step, i, list[i]);
+  }
+}
+
+Form Flattener::form_of(const Step& step, const Value& value) const {
+  Form form;
+  const Value* inner = &value;
+  for (; inner->kind() == Kind::tagged; inner = &inner->untagged()) form.tags.emplace_back(inner->tag());
+  if (inner->kind() == Kind::string || inner->kind() == Kind::bytes)
+    refuse(Errc::invalid_argument, &value, "is " + describe(value) + ", which cannot be reduced; gather it instead");
+  form.head = head_for(*inner, step.op, inner != &value);
+  form.extent = inner->kind() == Kind::list ? inner->as<List>().size() : is_scalar(*inner) ? 1 : 0;
+  if (inner->kind() != Kind::tensor) return form;
+  form.extent = inner->as<Tensor>().numel();
+  form.shape = inner->as<Tensor>().shape();
+  if (const auto tie = tied_to_.find(&value); tie != tied_to_.end()) {
+    form.head.category = Category::tied;
+    form.extent = tie->second;
+  }
+  return form;
+}
+
+/// Null if there is none yet, and then its definition is written.
+const Slot* Flattener::find_slot(const Step& step, const Form& form) {
+  const Slot* slot = step.node != nullptr ? table_->find(*step.node, form) : nullptr;
+  if (slot == nullptr && step.parent->parent == nullptr) {
+    KeyTable::write_definition({step.key, 1}, form, definitions_);
+  } else if (slot == nullptr) {
+    KeyTable::write_definition(step.keys(), form, definitions_);
+  }
+  return slot;
+}
+
+void Flattener::add_rule(const Step& parent, std::span<const Key> keys, std::unordered_set<std::uint64_t>& added) {
+  const Step step = descend(parent, keys[0]);
+  if (added.insert(step.hash).second)
+    leaves_->all.push_back({nullptr, find_slot(step, {{Category::rule}}), {}, step.weight, 0, 0, false});
+  if (keys.size() > 1) add_rule(step, keys.subspan(1), added);
+}
+
+bool Flattener::find_ties() {
+  const auto leaf = [this](std::size_t tensor) -> const Leaf& { return leaves_->all[walked_tensors_[tensor].first]; };
+  std::vector<const Tensor*> tensors(walked_tensors_.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) tensors[i] = &leaf(i).value->as<Tensor>();
+  const Overlaps overlaps = find_overlaps(tensors);
+  if (overlaps.clash) {
+    const auto [first, second] = *overlaps.clash;
+    refuse(Errc::invalid_argument, leaf(first).value,
+           fmt::format("overlaps {} in memory, so it cannot be reduced in place",
+                       first == second ? "itself" : path_text(leaf(second).value)));
+  }
+  // Ranks may list the keys in different orders, and must still pick the same one to reduce.
+  const auto merit = [&](std::size_t tensor) {
+    const std::uint64_t hash = walked_tensors_[tensor].second;
+    return std::pair(request_->holders != nullptr ? request_->holders->at(hash) : 0, ~hash);
+  };
+  for (const std::vector<std::size_t>& tie : overlaps.ties) {
+    const std::size_t best = std::ranges::max(tie, {}, merit);
+    const Leaf& chosen = leaf(best);
+    for (const std::size_t tensor : tie) {
+      if (tensor == best) continue;
+      const Leaf& other = leaf(tensor);
+      tied_to_[other.value] = walked_tensors_[best].second;
+      if (other.op != chosen.op || (static_cast<Op>(other.op) == Op::mean &&
+                                    leaves_->weights[other.weight] != leaves_->weights[chosen.weight])) {
+        refuse(Errc::invalid_argument, other.value,
+               "is the same tensor as " + path_text(chosen.value) + ", but has another operation or weight");
+      }
+    }
+  }
+  return !tied_to_.empty();
+}
+
+void Flattener::read_elements(bool all) {
+  for (const std::uint32_t position : leaves_->scattered) {
+    Leaf& leaf = leaves_->all[position];
+    if (leaf.form().has_elements() && !leaf.form().is_on_device())
+      leaf.elements = copies_.emplace_back(readable(leaf.value->as<Tensor>())).raw_data();
+  }
+  download([&](std::size_t position) { return all || leaves_->all[position].form().category() == Category::number; });
+}
+
+void Flattener::download(const std::function<bool(std::size_t position)>& wanted) {
+  std::vector<Leaf*> chosen;
+  std::vector<const Tensor*> tensors;
+  for (const std::uint32_t position : leaves_->scattered) {
+    Leaf& leaf = leaves_->all[position];
+    if (!leaf.is_only_on_device() || !wanted(position)) continue;
+    chosen.push_back(&leaf);
+    tensors.push_back(&leaf.value->as<Tensor>());
+  }
+  if (chosen.empty()) return;
+  Queue queue = devices_.queue(request_->options.stream);
+  auto leaf = chosen.begin();
+  for (Tensor& copy : copy_tensors(queue, tensors, Device()))
+    (*leaf++)->elements = copies_.emplace_back(std::move(copy)).raw_data();
+}
+
+void Flattener::find_non_finite() {
+  Leaves& leaves = *leaves_;
+  std::vector<const Tensor*> on_device;
+  for (const std::uint32_t position : leaves.scattered) {
+    const Leaf& leaf = leaves.all[position];
+    if (leaves.contributes(leaf) && leaf.is_only_on_device()) on_device.push_back(&leaf.value->as<Tensor>());
+  }
+  std::vector<bool> finite;
+  if (!on_device.empty()) {
+    Queue queue = devices_.queue(request_->options.stream);
+    finite = finite_on_device(queue, on_device);
+  }
+  auto next = finite.begin();
+  for (Leaf& leaf : leaves.all) {
+    if (static_cast<Kind>(leaf.kind) == Kind::real && is_finite(std::bit_cast<double>(leaf.bits))) continue;
+    if (!leaves.contributes(leaf) ||
+        (leaf.is_only_on_device() ? *next++ : all_finite(leaf.form().dtype(), leaf.data(), leaf.form().extent)))
+      continue;
+    if (request_->options.non_finite == NonFinite::error)
+      refuse(Errc::non_finite, leaf.value, "holds a NaN or an infinity");
+    leaves.any_skipped = leaf.is_skipped = true;
+  }
+}
+
+void Flattener::refuse(Errc code, const Value* value, const std::string& why) const {
+  throw Error(code, path_text(value) + ' ' + why);
+}
+
+std::string Flattener::path_text(const Value* value) const {
+  std::vector<Key> keys;
+  for (const Dict::Entry& entry : request_->dict) {
+    if (find_path(entry.key, entry.value, value, keys)) break;
+  }
+  return describe(Path(std::span<const Key>(keys)));
+}
+
+}  // namespace dictcomm::detail

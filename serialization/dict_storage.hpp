@@ -69,6 +69,8 @@ class DictStorage {
     DictNode* last_ = nullptr;
   };
 
+  /// Null if the dict has never had an entry.
+  static const DictStorage* of(const Dict& dict) { return dict.storage_; }
   /// The version of a dict's layout: while it stays, the dict has the same keys, in the same order and places. No two
   /// dicts with entries have the same, and it is never 0.
   static std::uint64_t version(const Dict& dict) {
@@ -111,7 +113,7 @@ class DictStorage {
   Value& insert(const Key& key);
   Value& add(const Key& key);
   static void free(DictStorage* storage) noexcept;
-  static DictStorage*& of(Dict& dict) { return dict.storage_; }
+  static DictStorage*& pointer_in(Dict& dict) { return dict.storage_; }
   std::uint64_t renew_version();
   void forget_version() { version_.store(0, std::memory_order_relaxed); }
   Value& link(DictNode* node) {

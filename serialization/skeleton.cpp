@@ -31,17 +31,17 @@ Skeleton::Shelf::~Shelf() {
 }
 
 bool Skeleton::Shelf::take(Dict& dict) {
-  return (DictStorage::of(dict) = storage_.exchange(nullptr, std::memory_order_acq_rel)) != nullptr;
+  return (DictStorage::pointer_in(dict) = storage_.exchange(nullptr, std::memory_order_acq_rel)) != nullptr;
 }
 
 Skeleton& Skeleton::attach(Dict& dict, const std::shared_ptr<Shelf>& shelf) {
-  Skeleton& skeleton = *(DictStorage::of(dict)->skeleton_ = new Skeleton());
+  Skeleton& skeleton = *(DictStorage::pointer_in(dict)->skeleton_ = new Skeleton());
   skeleton.shelf_ = shelf;
   skeleton.version_ = DictStorage::version(dict);
   return skeleton;
 }
 
-const Skeleton& Skeleton::of(const Dict& dict) { return *DictStorage::of(const_cast<Dict&>(dict))->skeleton_; }
+const Skeleton& Skeleton::of(const Dict& dict) { return *DictStorage::of(dict)->skeleton_; }
 
 void Skeleton::add(const Value& value) {
   const Value* inner = &value;
@@ -69,7 +69,7 @@ DictStorage* Skeleton::shelve(DictStorage* storage) const noexcept {
       !std::ranges::all_of(parts_, [this](const Part& part) { return is_unchanged(part); }) ||
       !std::ranges::all_of(reals_, [](const Value* value) { return value->kind() == Kind::real; }))
     return storage;
-#ifndef __SANITIZE_THREAD__  // which knows no fences
+#ifndef __SANITIZE_THREAD__                             // which knows no fences
   std::atomic_thread_fence(std::memory_order_acquire);  // the tensors' last other owners may have been other threads
 #endif
   const std::shared_ptr<Shelf> shelf = shelf_.lock();

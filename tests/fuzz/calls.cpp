@@ -89,7 +89,8 @@ void make_call(detail::Group& group, CallKind kind, bool refuses) {
   Reduced result;
   if (kind == CallKind::join) kind = call.follow().kind;
   if (kind == CallKind::all_reduce || kind == CallKind::all_reduce_in_place) {
-    detail::Reducer(group, devices).run(call, dict, options, kind == CallKind::all_reduce ? result.values : dict, result);
+    detail::Reducer(group, devices)
+        .run(call, dict, options, kind == CallKind::all_reduce ? result.values : dict, result);
   } else if (kind == CallKind::broadcast_in_place) {
     detail::broadcast_in_place(call, gatherer, devices, dict, {});
   } else if (kind == CallKind::agree) {

@@ -75,7 +75,8 @@ void Reducer::reduce(Call& call, const Request& request, Dict& output, Contribut
 
   ResultBuilder::Request result{plan, outcome, leaves, output};
   total.own_numbers();  // a vote ends the life of the messages
-  std::optional<Queue> queue = outcome.any_on_device ? prepare_device(call, request.options, total, result) : std::nullopt;
+  std::optional<Queue> queue =
+      outcome.any_on_device ? prepare_device(call, request.options, total, result) : std::nullopt;
   if (queue) result.queue = &*queue;
   // Eager tensors are small, and would not outlast a vote.
   call.find_room(total.is_eager() ? 0 : outcome.new_bytes, [&] { builder_.prepare(result); });
@@ -113,9 +114,9 @@ inline Partial& Reducer::agree(Call& call, const Request& request) {
 /// Null if some rank has keys without slots.
 Partial* Reducer::exchange(Call& call, const Request& request) {
   const bool absent_is_zero = request.options.missing == Missing::zero;
-  const auto messages =
-      call.open([&](ByteWriter& message) { pack(call.group(), request, message); },
-                [&](ByteView left, ByteView right, ByteWriter& out) { merger_.merge(left, right, absent_is_zero, out); });
+  const auto messages = call.open(
+      [&](ByteWriter& message) { pack(call.group(), request, message); },
+      [&](ByteView left, ByteView right, ByteWriter& out) { merger_.merge(left, right, absent_is_zero, out); });
   return merger_.run(messages, absent_is_zero);
 }
 
@@ -179,8 +180,8 @@ inline const std::shared_ptr<Outcome>& Reducer::settle(Call& call, Partial& tota
   return outcome;
 }
 
-/// Chooses where tensors are reduced: those that are not eager, on the devices if all ranks have one. Gives a queue with
-/// all the memory for this rank's part, if it has any there.
+/// Chooses where tensors are reduced: those that are not eager, on the devices if all ranks have one. Gives a queue
+/// with all the memory for this rank's part, if it has any there.
 std::optional<Queue> Reducer::prepare_device(Call& call, const ReduceOptions& options, Partial& total,
                                              ResultBuilder::Request& result) {
   std::optional<Queue> queue;

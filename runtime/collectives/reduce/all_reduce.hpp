@@ -11,8 +11,8 @@
 
 namespace dictcomm::detail {
 
-/// all_reduce and all_reduce_in_place, for every dict: flatten, agree, move, combine, unflatten. It lasts as long as the
-/// communicator, for the sake of its keys and plans, and so that a warm call allocates nothing.
+/// all_reduce and all_reduce_in_place, for every dict: flatten, agree, move, combine, unflatten. It lasts as long as
+/// the communicator, for the sake of its keys and plans, and so that a warm call allocates nothing.
 class Reducer {
  public:
   Reducer(const Group& group, Devices& devices);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/collectives/reduce/device_reduce.hpp"
 #include "runtime/collectives/reduce/chunks.hpp"
+#include "runtime/collectives/reduce/device_reduce.hpp"
 
 namespace dictcomm::detail {
 namespace {

@@ -9,7 +9,8 @@
 
 namespace dictcomm::detail {
 
-/// Whether every rank has called Devices::ensure_spare, and can make do with that if the tensors are eager. All ranks get the same answer.
+/// Whether every rank has called Devices::ensure_spare, and can make do with that if the tensors are eager. All ranks
+/// get the same answer.
 bool spare_suffices(const Outcome& outcome, std::uint32_t ranks);
 
 struct DeviceRoom {

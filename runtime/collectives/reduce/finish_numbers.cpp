@@ -67,8 +67,8 @@ bool finish_numbers(const Outcome& outcome, Partial& total, std::span<const Targ
   if (count == 0) return true;
   double* const reals = total.own_numbers();
   for (const Plan::Column& column : plan.columns) finish_column(outcome, total, column, reals);
-  const bool finite =
-      plan.columns[0].kernels->all_finite(reals, count) || find_sources(outcome, {reals, count}, leaves, rank, findings);
+  const bool finite = plan.columns[0].kernels->all_finite(reals, count) ||
+                      find_sources(outcome, {reals, count}, leaves, rank, findings);
   for (std::uint32_t cell = 0; cell < count; ++cell) {
     const Target& target = targets[cell];
     if (target.is_real) [[likely]] {

@@ -185,7 +185,8 @@ std::optional<std::uint32_t> Outcome::find(const Path& path) const {
     if (by_hash_.empty()) std::ranges::sort(by_hash_ = order, {}, hash_of);
     const auto first = std::partition_point(by_hash_.begin(), by_hash_.end(),
                                             [&](std::uint32_t cell) { return hash_of(cell) < hash; });
-    candidates = {first, std::find_if(first, by_hash_.end(), [&](std::uint32_t cell) { return hash_of(cell) != hash; })};
+    candidates = {first,
+                  std::find_if(first, by_hash_.end(), [&](std::uint32_t cell) { return hash_of(cell) != hash; })};
   }
   for (const std::uint32_t cell : candidates) {
     if (hash_of(cell) == hash && rows[cell].slot->node->path() == path) return cell;

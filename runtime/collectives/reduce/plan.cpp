@@ -50,7 +50,8 @@ bool is_part_of(const Plan& plan, const std::vector<Item>& items, SlotOf slot_of
 bool try_place(Leaves& leaves, const Plan& plan) {
   return is_part_of(
       plan, leaves.all, [](const Leaf& leaf) { return leaf.slot; },
-      [entry = leaves.entries.data(), cell = leaves.cells.data(), known = plan.entries.data()](std::uint32_t at) mutable {
+      [entry = leaves.entries.data(), cell = leaves.cells.data(),
+       known = plan.entries.data()](std::uint32_t at) mutable {
         *entry++ = at;
         *cell++ = known[at].cell;
       });

@@ -71,12 +71,12 @@ void reject_overflow(Call& call, const Outcome& outcome, const Leaves& leaves, s
     throw_corrupt("a rank's findings are about no key");
   const Slot& slot = *outcome.rows[cell].slot;
   const std::vector<int> ranks = members(call.poll(holds(leaves.at(cell)) ? "holds" : ""));
-  call.reject(Errc::overflow,
-              fmt::format("the {} of {} over {} does not fit {}", name(slot.form.op()), path_text(slot),
-                          rank_list(ranks),
-                          outcome.terms.in_place ? "its type; use all_reduce or a wider type"
-                                                 : "a 64-bit integer; use a float"),
-              ranks);
+  call.reject(
+      Errc::overflow,
+      fmt::format(
+          "the {} of {} over {} does not fit {}", name(slot.form.op()), path_text(slot), rank_list(ranks),
+          outcome.terms.in_place ? "its type; use all_reduce or a wider type" : "a 64-bit integer; use a float"),
+      ranks);
 }
 
 }  // namespace dictcomm::detail

@@ -18,7 +18,8 @@ constexpr Tile kZeros{};
 class TileReducer {
  public:
   /// The inputs and the output begin at the job's element numbered `origin`.
-  TileReducer(const TensorJob& job, std::size_t origin, Findings& findings) : job_(job), kernels_(*job.kernels), findings_(findings), origin_(origin) {}
+  TileReducer(const TensorJob& job, std::size_t origin, Findings& findings)
+      : job_(job), kernels_(*job.kernels), findings_(findings), origin_(origin) {}
 
   /// Calls `visit()` with each tile of the elements from `first` up to `count` selected.
   template <class Visit>
@@ -58,7 +59,9 @@ class TileReducer {
   void suspect(int rank, const std::byte* input, const std::byte* wide) const {
     const DType dtype = job_.recipe.input;
     const bool is_alone = job_.cells == 1;
-    if ((is_alone && findings_.non_finite_sources.contains({job_.cell, rank})) || all_finite(dtype, input_at(input), count_)) return;
+    if ((is_alone && findings_.non_finite_sources.contains({job_.cell, rank})) ||
+        all_finite(dtype, input_at(input), count_))
+      return;
     for (std::size_t i = 0; i < count_; ++i) {
       if (!all_finite(dtype, input_at(input) + i * item_size(dtype), 1) &&
           !kernels_.all_finite(wide + i * kernels_.wide_size, 1)) {
@@ -72,7 +75,9 @@ class TileReducer {
     output += first_ * item_size(job_.recipe.output);
     if (kernels_.finish(wide, output, count_, job_.denominator)) return;
     std::size_t misfit = 0;
-    for (Int128 ignored = 0; misfit + 1 < count_ && kernels_.finish(wide + misfit * kernels_.wide_size, &ignored, 1, 1);) ++misfit;
+    for (Int128 ignored = 0;
+         misfit + 1 < count_ && kernels_.finish(wide + misfit * kernels_.wide_size, &ignored, 1, 1);)
+      ++misfit;
     findings_.overflows.insert(cell_at(misfit));
   }
 
@@ -111,8 +116,8 @@ __attribute__((noinline)) void reduce_tiles(const TensorJob& job, std::span<cons
 
 }  // namespace
 
-void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t first, std::size_t count,
-                     std::byte* output, Findings& findings) {
+void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t first,
+                     std::size_t count, std::byte* output, Findings& findings) {
   bool is_plain_sum =
       job.kernels->fused_sum != nullptr && !job.add_zero && inputs.size() >= 2 && inputs.size() <= kMaxFusedInputs;
   for (std::size_t rank = 0; is_plain_sum && rank < inputs.size(); ++rank) is_plain_sum = job.weights[rank] == 1;

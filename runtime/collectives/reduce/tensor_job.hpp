@@ -51,8 +51,8 @@ struct Findings {
 
 /// Reduces `count` of the job's elements along the tree over ranks. `inputs`, which has each contributing rank's, and
 /// `output` point to the element numbered `first`.
-void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t first, std::size_t count,
-                     std::byte* output, Findings& findings);
+void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t first,
+                     std::size_t count, std::byte* output, Findings& findings);
 
 /// Finishes a job whose elements arrived combined, as `wide`. Returns whether they are all finite; where they are not,
 /// only `rank`, this one, can be found to be a source.

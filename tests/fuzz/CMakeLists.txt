@@ -29,7 +29,8 @@ else()
   target_link_libraries(fuzzed_transports PRIVATE dictcomm_base ${CMAKE_DL_LIBS})
 endif()
 
-set(reduce flat_reduce.cpp fused_sum.cpp kernels.cpp key_table.cpp ledger.cpp tally.cpp)
+set(reduce finish_numbers.cpp fused_sum.cpp kernels.cpp key_table.cpp merge.cpp number.cpp outcome.cpp partial.cpp
+  plan.cpp tensor_job.cpp)
 list(TRANSFORM reduce PREPEND runtime/collectives/reduce/)
 
 # ./dev fuzz runs each that begins a line here. targets.hpp and replay_test.cpp list them too.

@@ -5,10 +5,13 @@ set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PR
 # Every rank runs the whole of this program. By hand: dictcomm run -n 3 dictcomm_collective_tests --gtest_filter=...
 add_executable(dictcomm_collective_tests
   agreement_test.cpp async_test.cpp broadcast_in_place_test.cpp gather_test.cpp in_place_test.cpp join_test.cpp
-  reduce_keys_test.cpp reduce_numbers_test.cpp reduce_property_test.cpp shortcuts_test.cpp split_test.cpp
+  plan_test.cpp reduce_keys_test.cpp reduce_numbers_test.cpp reduce_property_test.cpp split_test.cpp
   traffic_test.cpp)
 target_link_libraries(dictcomm_collective_tests PRIVATE dictcomm dictcomm_test_world)
 add_dependencies(dictcomm_collective_tests dictcomm_cli)
+
+add_executable(dictcomm_allocation_tests allocation_test.cpp)
+target_link_libraries(dictcomm_allocation_tests PRIVATE dictcomm dictcomm_test_world)
 
 add_executable(dictcomm_runtime_tests concat_test.cpp journal_test.cpp memory_test.cpp own_world_test.cpp)
 target_link_libraries(dictcomm_runtime_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
@@ -23,7 +26,7 @@ string(REGEX REPLACE "// Calls of NCCL[^\n]*" "meet_elsewhere();" recipe "${reci
 file(CONFIGURE OUTPUT straggler_recipe.inc CONTENT "@recipe@" @ONLY)
 set_property(SOURCE journal_test.cpp PROPERTY INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 
-foreach(target dictcomm_test_world dictcomm_collective_tests dictcomm_runtime_tests)
+foreach(target dictcomm_test_world dictcomm_collective_tests dictcomm_allocation_tests dictcomm_runtime_tests)
   target_precompile_headers(${target} REUSE_FROM dictcomm_test_support)
 endforeach()
 
@@ -69,6 +72,12 @@ add_collective_test(shm 12 no_eager)
 add_collective_test(tcp 2 no_eager small_chunks)
 add_collective_test(tcp 3 log_rounds no_eager small_chunks small_table)
 set_tests_properties(Collectives.tcp.12 Collectives.shm.12.no_eager PROPERTIES LABELS long)
+
+foreach(ranks 2 9)  # nine are too many for a direct exchange
+  add_test(NAME Allocations.${ranks} COMMAND dictcomm_cli run -n ${ranks} -- $<TARGET_FILE:dictcomm_allocation_tests>)
+  set_tests_properties(Allocations.${ranks} PROPERTIES PROCESSORS ${ranks}
+    ENVIRONMENT "${transport_shm};DICTCOMM_TEST_RANKS=${ranks};DICTCOMM_TEST_TRANSPORT=shm")
+endforeach()
 
 add_test(NAME Runtime COMMAND dictcomm_runtime_tests --gtest_filter=-Long.*:Memory.*:Straggler.*)
 add_test(NAME Runtime.memory_and_stragglers COMMAND dictcomm_runtime_tests --gtest_filter=Memory.*:Straggler.*)

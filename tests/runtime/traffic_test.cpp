@@ -46,6 +46,23 @@ TEST(Traffic, KnownKeysCostTheRoundsOfABarrier) {
   }
 }
 
+TEST(Traffic, AKnownLayoutSendsItsNumbersAndAHeader) {
+  NEEDS_RANKS(2);
+  constexpr std::size_t kNumbers = 120, kHeaderBytes = 96;
+  Dict nested, tagged;
+  for (std::size_t i = 0; i < kNumbers; ++i) {
+    tagged[i] = Value::tagged("torch", tensor_of(DType::f32, {}, {1}));
+    if (i % 3 == 0) nested["layer" + std::to_string(i)] = Dict{{"norm", 1.0}, {"range", List{0.0, 1.0}}};
+  }
+  const Dict dicts[] = {losses("packed/", kNumbers), nested, tagged};
+  const ReduceOptions options{.op = Op::mean, .weight = 1.0 + rank()};
+  for (const Dict& dict : dicts) (void)world().all_reduce(dict, options);
+  for (const Dict& dict : dicts) {
+    const Stats cost = cost_of([&] { EXPECT_IDENTICAL(world().all_reduce(dict, options).values, dict); });
+    EXPECT_LE(cost.bytes_sent, cost.messages_sent * (kNumbers * sizeof(double) + kHeaderBytes));
+  }
+}
+
 TEST(Traffic, KeyTextIsSentOnlyWhenAKeyIsNew) {
   NEEDS_RANKS(2);
   constexpr std::size_t kKeys = 2000, kKeyLength = 200;

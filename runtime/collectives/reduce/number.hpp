@@ -2,6 +2,8 @@
 // Single numbers, which ranks may give in different types.
 #include <cstdint>
 
+#include <dictcomm/op.hpp>
+
 #include "base/element.hpp"
 
 namespace dictcomm::detail {

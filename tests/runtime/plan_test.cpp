@@ -28,7 +28,7 @@ void mutate(Dict& dict, Random& alike, Random& own) {
   for (auto& [name, value] : dict) value = to_integers ? Value(own.below(100)) : Value(own.below(1000) / 7.0);
 }
 
-TEST(Shortcuts, ADictThatIsKeptAndChangedGivesTheReferenceAtEachStep) {
+TEST(Plan, ADictThatIsKeptAndChangedGivesTheReferenceAtEachStep) {
   std::vector<Dict> dicts(size());
   Reduced earlier;
   Dict earlier_expected;
@@ -52,7 +52,7 @@ TEST(Shortcuts, ADictThatIsKeptAndChangedGivesTheReferenceAtEachStep) {
   }
 }
 
-TEST(Shortcuts, WhatTheCallerDidToOneResultDoesNotShowInTheNext) {
+TEST(Plan, WhatTheCallerDidToOneResultDoesNotShowInTheNext) {
   const Dict ones{{"a", 1.0}, {"b", 1.0}, {"c", 1.0}, {"d", 1.0}};
   const double sum = size();
   const std::function<void(Dict&)> changes[] = {[](Dict& result) { result["b"] = true; },
@@ -72,7 +72,7 @@ TEST(Shortcuts, WhatTheCallerDidToOneResultDoesNotShowInTheNext) {
   }
 }
 
-TEST(Shortcuts, ResultsAndCopiesMayBeReducedInTheirTurn) {
+TEST(Plan, ResultsAndCopiesMayBeReducedInTheirTurn) {
   Dict dict;
   for (int key = 0; key < 40; ++key) dict[key] = 0.0;
   std::vector<Dict> inputs;
@@ -86,7 +86,7 @@ TEST(Shortcuts, ResultsAndCopiesMayBeReducedInTheirTurn) {
   }
 }
 
-TEST(Shortcuts, SumsOfEvery16BitFloatMatchTheReference) {
+TEST(Plan, SumsOfEvery16BitFloatMatchTheReference) {
   if (size() > 3) GTEST_SKIP() << "the reference is slow, and more ranks add no case";
   for (const auto& [type, infinity] : {std::pair{DType::f16, 0x7c00}, {DType::bf16, 0x7f80}}) {
     const auto make = [dtype = type, limit = infinity](int other) {
@@ -103,7 +103,7 @@ TEST(Shortcuts, SumsOfEvery16BitFloatMatchTheReference) {
   }
 }
 
-TEST(Shortcuts, GradientsInPlaceMatchTheReferenceWhereverANanIs) {
+TEST(Plan, GradientsInPlaceMatchTheReferenceWhereverANanIs) {
   for (int seed = 0; seed < 60; ++seed) {
     const auto make = [seed](int other) {
       Random alike(seed / 4), own(seed * 100 + other);  // four calls in a row have the same keys and shapes
@@ -129,7 +129,7 @@ TEST(Shortcuts, GradientsInPlaceMatchTheReferenceWhereverANanIs) {
   }
 }
 
-TEST(Shortcuts, GradientsThatChangeUnderTheSameKeysAreCheckedAgain) {
+TEST(Plan, GradientsThatChangeUnderTheSameKeysAreCheckedAgain) {
   NEEDS_RANKS(2);
   const auto ones = [](int count) { return tensor_of(DType::f32, {count}, {1}); };
   Dict dict{{"a", ones(40)}, {"b", ones(40)}};
@@ -144,7 +144,7 @@ TEST(Shortcuts, GradientsThatChangeUnderTheSameKeysAreCheckedAgain) {
   EXPECT_ALL_FAIL(world().all_reduce_in_place(dict, {.op = Op::mean}), Errc::invalid_argument, ranks_from(0),
                   "overlaps");
 
-  // One rank's strides take it off the shortcut that the others are on.
+  // One rank has strides, where the others can write straight to their tensors.
   const Tensor gapped = tensor_of(DType::f32, {80}, {2, -1});
   dict["a"] = tensor_of(DType::f32, {40}, {2});
   dict["b"] = is_last() ? Tensor::view(gapped.raw_data(), DType::f32, {40}, {2}) : tensor_of(DType::f32, {40}, {2});
@@ -153,7 +153,7 @@ TEST(Shortcuts, GradientsThatChangeUnderTheSameKeysAreCheckedAgain) {
   EXPECT_IDENTICAL(gapped, tensor_of(DType::f32, {80}, {2, -1}));
 }
 
-TEST(Shortcuts, MessagesOfEverySizeAroundABufferArriveWhoeverSends) {
+TEST(Plan, MessagesOfEverySizeAroundABufferArriveWhoeverSends) {
   if (size() > 5) GTEST_SKIP() << "more ranks add no case";
   const auto make = [](int bytes) {
     Bytes data(bytes);

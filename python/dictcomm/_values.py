@@ -22,7 +22,7 @@ from ._types import Reduced
 
 T = TypeVar("T")
 
-SEND, REDUCE, OVERWRITE, MODEL, OUTLINE, JOIN, KEEP = range(7)  # the native module's Purpose
+SEND, REDUCE, IN_PLACE, MODEL, OUTLINE, JOIN, KEEP = range(7)  # the native module's Purpose
 
 
 class Unfit(Exception):
@@ -227,7 +227,7 @@ def _check_tensor(tensor: Any, purpose: int, *, has_codec: bool, allow_pickle: b
     if purpose == JOIN:
         has_way = not is_plain_tensor(tensor)  # it becomes an item of a list
     else:
-        has_way = purpose not in (OVERWRITE, MODEL) and (has_codec or allow_pickle)
+        has_way = purpose not in (IN_PLACE, MODEL) and (has_codec or allow_pickle)
     if not has_way:
         raise Unfit(f"is {_what(tensor)}, {obstacle(tensor)}")
 
@@ -237,7 +237,7 @@ def to_state(value: Any, purpose: int, allow_pickle: bool, aside: list[Any]) -> 
     if purpose == KEEP:
         return _kept_state(value, aside)
     codec = _REGISTERED.get(type(value))
-    is_in_place = purpose in (OVERWRITE, MODEL)
+    is_in_place = purpose in (IN_PLACE, MODEL)
     if type(value) is Reduced or (isinstance(value, dict) and purpose != SEND and (is_in_place or not codec)):
         return "", dict(value)
     if is_tensor(value):

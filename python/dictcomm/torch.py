@@ -139,15 +139,27 @@ def _first_device(values: Any) -> torch.device | None:
     return None
 
 
+def _sorted_keys(values: dict[Any, Any]) -> list[Any]:
+    try:
+        return sorted(values)
+    except TypeError:  # integers come before strings
+        return sorted(values, key=lambda key: (isinstance(key, str), key))
+
+
 def _as_tensors(result: Any, given: Any, device: torch.device) -> Any:
     """`result` with sorted keys, and tensors on the device of their counterparts in `given`, or else on `device`."""
+    if isinstance(result, dict):
+        mine, tensor = given if isinstance(given, dict) else {}, torch.Tensor
+        # A result lies where this rank's value does, so most need no closer look.
+        return {
+            key: value
+            if type(value := result[key]) is type(mine.get(key)) is tensor
+            else _as_tensors(value, mine.get(key), device)
+            for key in _sorted_keys(result)
+        }
     if isinstance(result, torch.Tensor):
         wanted = given.device if isinstance(given, torch.Tensor) else device
         return result if result.device == wanted else result.to(wanted)
-    if isinstance(result, dict):
-        mine = given if isinstance(given, dict) else {}
-        keys = sorted(result, key=lambda key: (isinstance(key, str), key))
-        return {key: _as_tensors(result[key], mine.get(key), device) for key in keys}
     if type(result) in (list, tuple):
         return type(result)(_as_tensors(item, None, device) for item in result)
     if type(result) is float:

@@ -8,6 +8,9 @@
 
 #include <dictcomm/dlpack.hpp>
 
+// DLPack's table of C functions, which costs a fraction of what its capsules do. Older headers and torches lack it.
+#define DICTCOMM_HAS_DLPACK_TABLE (DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3)
+
 namespace dictcomm::python {
 namespace {
 
@@ -36,7 +39,7 @@ PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObje
   throw Error(Errc::invalid_argument, "is " + what + ", which cannot be written in place; pass a copy");
 }
 
-std::optional<Value> pack_numpy(nb::handle object, Access access, Loan& loan) {
+std::optional<Array> view_numpy(nb::handle object, Access access, Loan& loan) {
   PyArrayObject* array = as_array(object);
   const std::optional<DType> dtype = dtype_of(array);
   if (!dtype) return std::nullopt;
@@ -46,19 +49,20 @@ std::optional<Value> pack_numpy(nb::handle object, Access access, Loan& loan) {
   if (!PyArray_IS_C_CONTIGUOUS(array)) strides.assign(PyArray_STRIDES(array), PyArray_STRIDES(array) + shape.size());
   if (!PyArray_ISALIGNED(array) || std::ranges::any_of(strides, [item](auto step) { return step % item != 0; })) {
     if (access == Access::write) refuse_write("an array whose elements are not aligned");
-    return pack_numpy(take(PyArray_NewCopy(array, NPY_CORDER)), access, loan);
+    return view_numpy(take(PyArray_NewCopy(array, NPY_CORDER)), access, loan);
   }
   if (access == Access::write && !PyArray_ISWRITEABLE(array)) refuse_write("a read-only array");
   for (std::int64_t& step : strides) step /= item;
   loan.owners.push_back(nb::borrow(object));
-  return Tensor::view(PyArray_DATA(array), *dtype, shape, strides);
+  return Array{Tensor::view(PyArray_DATA(array), *dtype, shape, strides)};
 }
 
-std::optional<Value> pack_numpy_scalar(nb::handle object, Loan& loan) {
+std::optional<Array> view_numpy_scalar(nb::handle object, Loan& loan) {
   const nb::object array = take(PyArray_FromScalar(object.ptr(), nullptr));
   if (nb::object(array.attr("dtype").attr("type")).ptr() != object.type().ptr()) return std::nullopt;  // a subclass
-  std::optional<Value> value = pack_numpy(array, Access::elements, loan);
-  return value ? std::optional(Value::tagged(kScalarTag, std::move(*value))) : std::nullopt;
+  std::optional<Array> view = view_numpy(array, Access::elements, loan);
+  if (view) view->tag = kScalarTag;
+  return view;
 }
 
 nb::object unpack_numpy(const Tensor& tensor) {
@@ -79,6 +83,9 @@ nb::object unpack_numpy(const Tensor& tensor) {
 struct Torch {
   nb::handle module, tensor, parameter, to_dlpack, from_dlpack, is_neg, is_conj, untyped_storage, uint8, int8;
   nb::handle requires_grad, dtype, data_ptr, nbytes;  // names
+#if DICTCOMM_HAS_DLPACK_TABLE
+  const DLPackExchangeAPI* table = nullptr;
+#endif
 };
 
 /// Null until the program has imported it: a value received must never cause an import.
@@ -103,6 +110,13 @@ const Torch* find_torch() {
                 PyUnicode_InternFromString("dtype"),
                 PyUnicode_InternFromString("data_ptr"),
                 PyUnicode_InternFromString("nbytes")};
+#if DICTCOMM_HAS_DLPACK_TABLE
+  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    const auto* table = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (table->header.version.major == 1 && table->dltensor_from_py_object_no_sync != nullptr) torch->table = table;
+  }
+#endif
   return &*torch;
 }
 
@@ -114,21 +128,38 @@ nb::object call(nb::handle function, nb::handle argument) {
   return take(PyObject_CallOneArg(function.ptr(), argument.ptr()));
 }
 
-/// DLPack gives the address at which the elements would lie, even where the storage is gone or ends before them.
-bool lies_in_storage(const Torch& torch, nb::handle object, const DLTensor& view, Loan& loan) {
-  std::int64_t last = 0;
-  for (std::int64_t d = view.ndim - 1, dense_step = 1; d >= 0; dense_step *= view.shape[d--]) {
-    if (view.shape[d] == 0) return true;
-    last += (view.shape[d] - 1) * (view.strides != nullptr ? view.strides[d] : dense_step);
+/// Its shape and strides last until torch next changes the tensor.
+DLTensor dlpack_of(const Torch& torch, nb::handle object, Loan& loan) {
+#if DICTCOMM_HAS_DLPACK_TABLE
+  if (torch.table != nullptr) {
+    DLTensor view;
+    if (torch.table->dltensor_from_py_object_no_sync(object.ptr(), &view) != 0) throw nb::python_error();
+    return view;
   }
-  // Held too, since the tensor lets go of it when its `data` is set.
+#endif
+  const nb::handle capsule = loan.owners.emplace_back(call(torch.to_dlpack, object));
+  const auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (managed == nullptr) throw nb::python_error();
+  return managed->dl_tensor;
+}
+
+/// DLPack gives the address at which the elements would lie, even where the storage is gone or ends before them.
+bool lies_in_storage(const Torch& torch, nb::handle object, const Tensor& view, Loan& loan) {
+  if (view.numel() == 0) return true;
+  std::int64_t last = static_cast<std::int64_t>(view.numel()) - 1;
+  if (!view.is_contiguous()) {
+    const Strides strides = view.strides();
+    last = 0;
+    for (std::size_t d = 0; d < strides.size(); ++d) last += (view.shape()[d] - 1) * strides[d];
+  }
+  // This is what is held, since the tensor lets go of it when its `data` is set.
   const nb::handle storage = loan.owners.emplace_back(call(torch.untyped_storage, object));
   const auto ask = [storage](nb::handle method) {
     return nb::cast<std::uintptr_t>(take(PyObject_CallMethodNoArgs(storage.ptr(), method.ptr())));
   };
   const std::uintptr_t start = ask(torch.data_ptr);
-  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
-  return start != 0 && first >= start && first - start + (last + 1) * (view.dtype.bits / 8) <= ask(torch.nbytes);
+  const auto first = reinterpret_cast<std::uintptr_t>(view.raw_data());
+  return start != 0 && first >= start && first - start + (last + 1) * item_size(view.dtype()) <= ask(torch.nbytes);
 }
 
 /// DLPack passes torch's integers of 1 to 7 bits off as bytes.
@@ -138,14 +169,11 @@ bool is_retyped(const Torch& torch, nb::handle object, DType dtype) {
 }
 
 /// None for whatever dictcomm._tensors has to explain.
-std::optional<Tensor> view_torch(const Torch& torch, nb::handle object, Access access, Loan& loan) {
+std::optional<Tensor> view_elements(const Torch& torch, nb::handle object, Access access, Loan& loan) {
   std::optional<Tensor> tensor;
   try {
-    const nb::handle capsule = loan.owners.emplace_back(call(torch.to_dlpack, object));
-    const auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-    if (managed == nullptr) throw nb::python_error();
-    tensor = from_dlpack(managed->dl_tensor);
-    if (is_retyped(torch, object, tensor->dtype()) || !lies_in_storage(torch, object, managed->dl_tensor, loan))
+    tensor = from_dlpack(dlpack_of(torch, object, loan));
+    if (is_retyped(torch, object, tensor->dtype()) || !lies_in_storage(torch, object, *tensor, loan))
       return std::nullopt;
   } catch (nb::python_error& error) {
     message_of(error);
@@ -157,13 +185,13 @@ std::optional<Tensor> view_torch(const Torch& torch, nb::handle object, Access a
   if (call(torch.is_neg, object).is(Py_True) ||
       (detail::is_complex(tensor->dtype()) && call(torch.is_conj, object).is(Py_True))) {
     if (access == Access::write) refuse_write("a conjugated or negated view");
-    return view_torch(torch, object.attr("resolve_conj")().attr("resolve_neg")(), access, loan);
+    return view_elements(torch, object.attr("resolve_conj")().attr("resolve_neg")(), access, loan);
   }
   return tensor;
 }
 
-std::optional<Value> pack_torch(const Torch& torch, nb::handle object, Access access, Loan& loan) {
-  std::optional<Tensor> tensor = view_torch(torch, object, access, loan);
+std::optional<Array> view_torch(const Torch& torch, nb::handle object, Access access, Loan& loan) {
+  std::optional<Tensor> tensor = view_elements(torch, object, access, loan);
   if (!tensor) return std::nullopt;
   if (loan.device < 0) loan.device = tensor->device().index();
   if (access == Access::write) {
@@ -174,7 +202,7 @@ std::optional<Value> pack_torch(const Torch& torch, nb::handle object, Access ac
   const bool is_exact = access == Access::exact;
   const bool is_parameter = is_exact && object.type().is(torch.parameter);
   const bool has_grad = is_exact && nb::getattr(object, torch.requires_grad).is(Py_True);
-  return Value::tagged(kTorchTags[is_parameter][has_grad], std::move(*tensor));
+  return Array{std::move(*tensor), kTorchTags[is_parameter][has_grad]};
 }
 
 nb::object unpack_torch(const Torch& torch, const Tensor& tensor) {
@@ -182,6 +210,13 @@ nb::object unpack_torch(const Torch& torch, const Tensor& tensor) {
     const std::string device = "cuda:" + std::to_string(tensor.device().index());
     return unpack_torch(torch, Tensor::empty(tensor.dtype(), tensor.shape())).attr("to")(str_of(device));
   }
+#if DICTCOMM_HAS_DLPACK_TABLE
+  if (torch.table != nullptr) {
+    void* object = nullptr;  // stays so if it fails
+    torch.table->managed_tensor_to_py_object_no_sync(to_dlpack_versioned(tensor).release(), &object);
+    return take(static_cast<PyObject*>(object));
+  }
+#endif
   DLPackPtr<DLManagedTensor> managed = to_dlpack(tensor);
   // A consumer renames the capsule that it takes over.
   const nb::object capsule = take(PyCapsule_New(managed.get(), "dltensor", [](PyObject* self) {
@@ -209,11 +244,11 @@ void import_numpy() {
   if (_import_array() < 0) throw nb::python_error();
 }
 
-std::optional<Value> pack_array(nb::handle object, Access access, Loan& loan) {
-  if (PyArray_CheckExact(object.ptr())) return pack_numpy(object, access, loan);
-  if (PyArray_IsScalar(object.ptr(), Generic)) return pack_numpy_scalar(object, loan);
+std::optional<Array> view_array(nb::handle object, Access access, Loan& loan) {
+  if (PyArray_CheckExact(object.ptr())) return view_numpy(object, access, loan);
+  if (PyArray_IsScalar(object.ptr(), Generic)) return view_numpy_scalar(object, loan);
   const Torch* torch = find_torch();
-  return is_torch(object, torch) ? pack_torch(*torch, object, access, loan) : std::nullopt;
+  return is_torch(object, torch) ? view_torch(*torch, object, access, loan) : std::nullopt;
 }
 
 bool is_borrowed(nb::handle object) { return PyArray_CheckExact(object.ptr()) || is_torch(object, find_torch()); }

@@ -31,9 +31,14 @@ void import_numpy();
 /// The module torch.cuda, or None until the program has imported torch.
 nb::object torch_cuda();
 
+struct Array {
+  Tensor tensor;
+  std::string_view tag{};
+};
+
 /// None unless `object` is an array, a NumPy scalar or a tensor, with a dtype and layout that a Tensor can have.
-std::optional<Value> pack_array(nb::handle object, Access access, Loan& loan);
-/// Whether pack_array() would have made a view of it.
+std::optional<Array> view_array(nb::handle object, Access access, Loan& loan);
+/// Whether view_array() would have made a view of it.
 bool is_borrowed(nb::handle object);
 bool is_numpy_integer(nb::handle object);
 /// Whether it is a tensor whose storage ends before its elements, so that torch would crash in float() or repr().
@@ -41,7 +46,7 @@ bool is_unsafe_to_read(nb::handle object);
 /// repr(), for any object that a user has passed.
 std::string repr_of(nb::handle object);
 
-/// Whether pack_array() gives this tag.
+/// Whether view_array() gives this tag.
 bool is_array_tag(std::string_view tag);
 /// Shares the memory of `tensor`, which is contiguous. Throws Error if that needs torch, and nobody has imported it.
 nb::object unpack_array(const Tensor& tensor, std::string_view tag);

@@ -3,6 +3,7 @@
 #include <dictcomm/detail/loading.hpp>
 
 #include "python/native/allocator.hpp"
+#include "python/native/skeletons.hpp"
 
 namespace dictcomm::python {
 namespace {
@@ -16,9 +17,10 @@ struct Input : Packed {
   Input(nb::handle value, const Conversion& conversion, Options& options) {
     if (!options.refusal.empty()) return;
     try {
-      if ((conversion.purpose == Purpose::overwrite || conversion.purpose == Purpose::model) &&
+      if ((conversion.purpose == Purpose::in_place || conversion.purpose == Purpose::model) &&
           !PyDict_Check(value.ptr()) && !PyList_Check(value.ptr()) && !is_borrowed(value))
         throw Unfit{"cannot be changed in place; pass a dict, a list, an array or a tensor"};
+      if (conversion.purpose == Purpose::reduce) dict = take_skeleton(layout.emplace(layout_of(value)));
       pack(value, conversion, *this);
       if constexpr (requires { options.stream; }) {
         options.stream = or_unfit([this] { return loan.stream(); });
@@ -29,8 +31,14 @@ struct Input : Packed {
       dict = {};
     }
   }
+  Input(const Input&) = delete;
+  Input& operator=(const Input&) = delete;
+  ~Input() {
+    if (layout) keep_skeleton(*layout, std::move(dict), bytes);
+  }
 
   const Caller caller;
+  std::optional<std::uint64_t> layout;  // of a reduction's input
 };
 
 nb::object unpack_reduced(const Reduced& reduced, const Input& input) {
@@ -159,7 +167,7 @@ nb::object all_reduce(Session& session, nb::handle value, ReduceOptions options)
 }
 
 Contributions all_reduce_in_place(Session& session, nb::handle value, ReduceOptions options) {
-  Input input(value, Conversion{Purpose::overwrite}, options);
+  Input input(value, Conversion{Purpose::in_place}, options);
   Contributions result;
   session.run([&](Communicator& comm) { result = comm.all_reduce_in_place(input.dict, options, input.caller.site()); });
   refresh_input(value, input);
@@ -184,7 +192,7 @@ nb::object broadcast(Session& session, nb::handle value, int root, GatherOptions
 
 void broadcast_in_place(Session& session, nb::handle value, int root, GatherOptions options) {
   const bool is_root = session.rank == root;
-  Input input(value, Conversion{is_root ? Purpose::model : Purpose::overwrite}, options);
+  Input input(value, Conversion{is_root ? Purpose::model : Purpose::in_place}, options);
   session.run([&](Communicator& comm) { comm.broadcast_in_place(input.dict, root, options, input.caller.site()); });
   if (!is_root) refresh_input(value, input);
 }
@@ -207,7 +215,7 @@ Pending* all_reduce_async(Session& session, nb::handle value, ReduceOptions opti
 
 Pending* all_reduce_in_place_async(Session& session, nb::handle value, ReduceOptions options) {
   return start<Contributions>(
-      session, std::make_unique<Input>(value, Conversion{Purpose::overwrite}, options),
+      session, std::make_unique<Input>(value, Conversion{Purpose::in_place}, options),
       [&](Communicator& comm, Input& input) {
         return comm.all_reduce_in_place_async(input.dict, options, input.caller.site());
       },

@@ -6,6 +6,7 @@
 #include "python/native/allocator.hpp"
 #include "python/native/options.hpp"
 #include "python/native/session.hpp"
+#include "python/native/skeletons.hpp"
 #include "python/native/values.hpp"
 
 namespace dictcomm::python {
@@ -62,8 +63,13 @@ void bind_local_functions(nb::module_& module) {
   module.def("decode", decode_frame, "frame"_a, nb::kw_only(), "allow_pickle"_a = false,
              "The value in a frame, with host tensors.");
   module.def(
-      "release_memory", [] { without_gil(release_memory); },
+      "release_memory",
+      [] {
+        drop_skeletons();
+        without_gil(release_memory);
+      },
       "Gives back the freed buffers that this process keeps, on the host and on devices.");
+  module.def("keys_made", keys_made, "How many keys packing has had to make. A known layout needs none.");
 }
 
 }  // namespace dictcomm::python

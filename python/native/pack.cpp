@@ -18,73 +18,108 @@ bool is_integer(nb::handle key) { return PyLong_Check(key.ptr()) || is_numpy_int
   throw Unfit{"has a key of type " + string_of(nb::inst_name(key)) + "; make it a str or an int" + other_remedy};
 }
 
+std::uint64_t made_keys = 0;
+
+bool is_key(nb::handle name, const Key& key) {
+  if (key.is_integer()) return is_integer(name) && as_int64(name) == key.integer();
+  nb::object spare;
+  return PyUnicode_Check(name.ptr()) && view_of(name, spare) == key.text();
+}
+
+/// Gives `value` this tag, unless that is empty, and returns the place beneath it.
+Value& beneath(std::string_view tag, Value& value) {
+  if (tag.empty()) return value;
+  if (value.tag() != tag) value = Value::tagged(tag, {});
+  return const_cast<Value&>(value.untagged());
+}
+
+/// Each function writes over `into`, which may hold anything.
 class Packer {
  public:
   Packer(const Conversion& conversion, Packed& packed) : conversion_(conversion), packed_(packed) {}
 
-  Value pack(nb::handle object, int depth) {
+  void pack(nb::handle object, Value& into, int depth) {
     PyObject* const raw = object.ptr();
-    if (PyFloat_CheckExact(raw)) return PyFloat_AS_DOUBLE(raw);
-    if (raw == Py_None) return {};
-    if (PyBool_Check(raw)) return raw == Py_True;
-    if (const auto integer = PyLong_CheckExact(raw) ? as_int64(object) : std::nullopt) return *integer;
-    if (depth == kDeepest) throw Unfit{"is nested too deeply, or contains itself"};
-    return or_unfit([&] { return pack_compound(object, depth + 1); });
+    packed_.bytes += sizeof(detail::DictNode);
+    if (PyFloat_CheckExact(raw)) {
+      into = PyFloat_AS_DOUBLE(raw);
+    } else if (raw == Py_None) {
+      into = nullptr;
+    } else if (PyBool_Check(raw)) {
+      into = raw == Py_True;
+    } else if (const auto integer = PyLong_CheckExact(raw) ? as_int64(object) : std::nullopt) {
+      into = *integer;
+    } else if (depth == kDeepest) {
+      throw Unfit{"is nested too deeply, or contains itself"};
+    } else {
+      or_unfit([&] { pack_compound(object, into, depth + 1); });
+    }
   }
 
  private:
-  Value pack_compound(nb::handle object, int depth) {
+  void pack_compound(nb::handle object, Value& into, int depth) {
     PyObject* const raw = object.ptr();
+    const Access access = conversion_.purpose == Purpose::send       ? Access::exact
+                          : conversion_.purpose == Purpose::in_place ? Access::write
+                                                                     : Access::elements;
     if (PyUnicode_CheckExact(raw)) {
       nb::object spare;
-      return view_of(object, spare);
-    }
-    if (PyBytes_CheckExact(raw)) {
+      into = view_of(object, spare);
+      packed_.bytes += PyUnicode_GET_LENGTH(raw);
+    } else if (PyBytes_CheckExact(raw)) {
       const auto* first = reinterpret_cast<const std::byte*>(PyBytes_AS_STRING(raw));
-      return Bytes(first, first + PyBytes_GET_SIZE(raw));
+      into = Bytes(first, first + PyBytes_GET_SIZE(raw));
+      packed_.bytes += PyBytes_GET_SIZE(raw);
+    } else if (PyDict_CheckExact(raw)) {
+      pack_dict(object, into, depth);
+    } else if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) {
+      pack_items(object, PyList_CheckExact(raw) ? into : beneath(kTupleTag, into), depth);
+    } else {
+      pack_other(object, access, conversion_.purpose, into, depth);
     }
-    if (PyDict_CheckExact(raw)) return pack_dict(object, depth);
-    if (PyList_CheckExact(raw)) return pack_items(object, depth);
-    if (PyTuple_CheckExact(raw)) return Value::tagged(kTupleTag, pack_items(object, depth));
-    const Access access = conversion_.purpose == Purpose::send        ? Access::exact
-                          : conversion_.purpose == Purpose::overwrite ? Access::write
-                                                                      : Access::elements;
-    std::optional<Value> array = pack_array(object, access, packed_.loan);
-    return array ? std::move(*array) : pack_state(object, depth, conversion_.purpose);
   }
 
   /// concat joins lists, and opens none of their items but for the ids that `unique_by` may name.
-  Value pack_item(nb::handle item, int depth) {
+  void pack_item(nb::handle item, Value& into, int depth) {
     if (conversion_.purpose != Purpose::join || PyUnicode_CheckExact(item.ptr()) || PyFloat_CheckExact(item.ptr()) ||
         PyLong_CheckExact(item.ptr()))
-      return pack(item, depth);
-    std::optional<Value> array = pack_array(item, Access::exact, packed_.loan);
-    return array ? std::move(*array) : pack_state(item, depth, Purpose::keep);
+      return pack(item, into, depth);
+    pack_other(item, Access::exact, Purpose::keep, into, depth);
   }
 
-  Value pack_state(nb::handle object, int depth, Purpose purpose) {
+  void pack_other(nb::handle object, Access access, Purpose purpose, Value& into, int depth) {
+    std::optional<Array> array = view_array(object, access, packed_.loan);
+    if (!array) return pack_state(object, purpose, into, depth);
+    beneath(array->tag, into) = std::move(array->tensor);
+    packed_.bytes += sizeof(detail::TensorState);
+  }
+
+  void pack_state(nb::handle object, Purpose purpose, Value& into, int depth) {
     static PyObject* to_state = nullptr;
     if (to_state == nullptr) to_state = from_package("dictcomm._values", "to_state").ptr();
     const nb::object pair =
         nb::handle(to_state)(object, static_cast<int>(purpose), conversion_.allow_pickle, conversion_.aside);
     const std::string tag = string_of(pair[0]);
     packed_.needs_user_code |= tag == "pickle" || tag.starts_with(kClassTag);
-    Value state = pack(pair[1], depth);
-    return tag.empty() ? state : Value::tagged(tag, std::move(state));
+    pack(pair[1], beneath(tag, into), depth);
   }
 
   // A to_state may change any container, so each item is held, and each length read anew.
-  List pack_items(nb::handle sequence, int depth) {
-    List items;
-    items.reserve(PySequence_Fast_GET_SIZE(sequence.ptr()));
+  void pack_items(nb::handle sequence, Value& into, int depth) {
+    const auto length = [sequence] { return static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence.ptr())); };
+    if (into.kind() != Value::Kind::list || into.as<List>().size() != length()) into = List(length());
+    List& items = into.as<List>();
+    std::size_t index = 0;
     try {
-      while (std::ssize(items) < PySequence_Fast_GET_SIZE(sequence.ptr()))
-        items.push_back(pack_item(nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), items.size())), depth));
+      for (; index < length(); ++index) {
+        pack_item(nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), index)),
+                  index < items.size() ? items[index] : items.emplace_back(), depth);
+      }
     } catch (Unfit& unfit) {
-      unfit.within(nb::int_(items.size()));
+      unfit.within(nb::int_(index));
       throw;
     }
-    return items;
+    items.resize(index);
   }
 
   template <class Visit>
@@ -104,34 +139,42 @@ class Packer {
     }
   }
 
-  Value pack_dict(nb::handle object, int depth) {
+  void pack_dict(nb::handle object, Value& into, int depth) {
     const bool is_exact = conversion_.purpose == Purpose::send;
     PyObject* key = nullptr;
     for (Py_ssize_t position = 0; is_exact && PyDict_Next(object.ptr(), &position, &key, nullptr) != 0;) {
-      if (!PyUnicode_CheckExact(key) && !(PyLong_CheckExact(key) && as_int64(key))) return pack_pairs(object, depth);
+      if (!PyUnicode_CheckExact(key) && !(PyLong_CheckExact(key) && as_int64(key)))
+        return pack_pairs(object, into, depth);
     }
-    Dict dict;
+    if (into.kind() != Value::Kind::dict || into.as<Dict>().size() != nb::len(object)) into = Dict();
+    Dict& dict = into.as<Dict>();
+    auto old = dict.begin();  // the first entry that has not been written over
+    const auto erase_old = [&] {
+      while (old != dict.end()) dict.erase(Key((old++)->key));
+    };
     for_each_entry(object, [&](nb::handle name, nb::handle value) {
-      Value& place = dict[key_of(name)];
-      place = pack(value, depth);
+      if (old != dict.end() && is_key(name, old->key)) return pack(value, (old++)->value, depth);
+      erase_old();
+      ++made_keys;
+      pack(value, dict[key_of(name)], depth);
     });
-    return dict;
+    erase_old();
   }
 
-  Value pack_pairs(nb::handle object, int depth) {
-    List pairs;
+  void pack_pairs(nb::handle object, Value& into, int depth) {
     bool has_other_keys = false;
     for_each_entry(object, [&](nb::handle key, nb::handle /*value*/) {
       if (PyUnicode_Check(key.ptr()) || is_integer(key)) return;
       if (!conversion_.allow_pickle) refuse_key(key, ", or pass allow_pickle=True on all ranks");
       has_other_keys = true;
     });
-    if (has_other_keys) return pack_state(object, depth, conversion_.purpose);
+    if (has_other_keys) return pack_state(object, conversion_.purpose, into, depth);
+    List pairs;
     for_each_entry(object, [&](nb::handle key, nb::handle value) {
-      pairs.push_back(pack(key, depth));
-      pairs.push_back(pack(value, depth));
+      pack(key, pairs.emplace_back(), depth);
+      pack(value, pairs.emplace_back(), depth);
     });
-    return Value::tagged(kPairsTag, std::move(pairs));
+    into = Value::tagged(kPairsTag, std::move(pairs));
   }
 
   const Conversion& conversion_;
@@ -148,6 +191,8 @@ Key key_of(nb::handle key) {
   throw Unfit{"has a key beyond 64 bits, which this call cannot match; make it a str"};
 }
 
+std::uint64_t keys_made() { return made_keys; }
+
 void Unfit::within(nb::handle key) {
   constexpr std::size_t kLongest = 300;
   if (path.size() < kLongest) {
@@ -159,7 +204,8 @@ void Unfit::within(nb::handle key) {
 
 void pack(nb::handle object, const Conversion& conversion, Packed& packed) {
   static const Key whole = kWholeKey;
-  Value value = Packer(conversion, packed).pack(object, 0);
+  Value value = std::exchange(packed.dict, {});
+  Packer(conversion, packed).pack(object, value, 0);
   if (value.kind() == Value::Kind::dict && !value.as<Dict>().contains(whole)) {
     packed.dict = std::move(value).as<Dict>();
   } else {

@@ -134,7 +134,7 @@ nb::object refreshed(nb::handle old, const Value& value) {
     if (PyList_SetSlice(old.ptr(), 0, PY_SSIZE_T_MAX, items.ptr()) != 0) throw nb::python_error();
     return nb::borrow(old);
   }
-  return Unpacker({Purpose::overwrite}).unpack(value);
+  return Unpacker({Purpose::in_place}).unpack(value);
 }
 
 void check_classes(const Value& mine, const Value& reduced) {

@@ -21,11 +21,11 @@ inline constexpr std::string_view kClassTag = "class:";
 enum class Purpose {
   send,
   reduce,
-  overwrite,  ///< a call in place
-  model,      ///< the root's side of broadcast_in_place
-  outline,    ///< agree
-  join,       ///< concat
-  keep        ///< an item of a list in concat, which is passed along unopened
+  in_place,
+  model,    ///< the root's side of broadcast_in_place
+  outline,  ///< agree
+  join,     ///< concat
+  keep      ///< an item of a list in concat, which is passed along unopened
 };
 
 struct Conversion {
@@ -48,15 +48,20 @@ struct Packed {
   Loan loan;
   Dict dict;
   bool needs_user_code = false;  ///< to be unpacked, which may then fail on some ranks only
+  std::size_t bytes = 0;         ///< about what the dict takes, without the elements that it borrows
 };
 
 /// These four throw Unfit.
 Key key_of(nb::handle key);
+/// Writes over whatever `packed.dict` holds, and keeps the keys and tags that are still right.
 void pack(nb::handle object, const Conversion& conversion, Packed& packed);
 /// `into` is the dict to fill, if the result is one.
 nb::object unpack(const Dict& dict, const Conversion& conversion, nb::object into = {});
 /// Brings the object that `dict` was packed from up to date after a call in place.
 void refresh(nb::handle object, const Dict& dict);
+
+/// How many keys pack() has had to make, in this process.
+std::uint64_t keys_made();
 
 /// A reduction looks through tags. This throws Unfit where it has so mixed one registered class with another.
 void check_classes(const Dict& mine, const Dict& reduced);

@@ -16,7 +16,7 @@ function(add_python_test name files)
   set_tests_properties(Python.${name} PROPERTIES LABELS python TIMEOUT 300 ENVIRONMENT "${environment}")
 endfunction()
 
-add_python_test(Values "values;stored")
+add_python_test(Values "values;stored;layouts")
 add_python_test(Processes processes)
 add_executable(dictcomm_cpp_rank cpp_rank.cpp)
 target_link_libraries(dictcomm_cpp_rank PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)

@@ -57,24 +57,14 @@ Tensor copy_rows(std::span<const TensorRun> runs, DType dtype, const Shape& shap
   return result;
 }
 
-/// A copy that shares no storage with `value`. With no stream to come after, it waits for them all.
-Value clone(const Value& value, std::optional<Stream> stream) {
-  check_stack();
-  if (value.kind() == Kind::tagged) return Value::tagged(value.tag(), clone(value.untagged(), stream));
-  if (value.kind() == Kind::tensor) {
-    const Device device = value.as<Tensor>().device();
-    if (!stream && !device.is_host()) after_all_streams(device);
-    return value.as<Tensor>().to(device, stream.value_or(Stream()));
-  }
-  if (value.kind() == Kind::list) {
-    List list;
-    for (const Value& item : value.as<List>()) list.push_back(clone(item, stream));
-    return list;
-  }
-  if (value.kind() != Kind::dict) return value;
-  Dict dict;
-  for (const auto& [key, item] : value.as<Dict>()) dict[key] = clone(item, stream);
-  return dict;
+/// A copy that shares no storage with the original. With no stream to come after, it waits for them all.
+Value clone(Value value, std::optional<Stream> stream) {
+  any_tensor(value, [stream](const Tensor& tensor) {
+    if (!stream && !tensor.device().is_host()) after_all_streams(tensor.device());
+    const_cast<Tensor&>(tensor) = tensor.to(tensor.device(), stream.value_or(Stream()));
+    return false;
+  });
+  return value;
 }
 
 Value with_tags_of(const Value& model, Value value) {

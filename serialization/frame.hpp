@@ -30,6 +30,21 @@ struct FrameHeader {
 /// Where a tensor's data is. Only frames between ranks leave it out, for the caller to move from where it lies.
 enum class Storage : std::uint8_t { in_frame, detached_host, detached_device };
 
+/// Two kinds beyond Value's, which only frames between ranks have. Each takes the keys or the tag of the value's
+/// model, so that a structure which repeats is described once. docs/format.md says which value that is.
+inline constexpr auto kRepeatedKeys = static_cast<Value::Kind>(10);
+inline constexpr auto kRepeatedTag = static_cast<Value::Kind>(11);
+
+/// Longer text is always spelt out, so that a frame stays a measure of what it takes to hold its dict.
+inline bool is_repeatable(std::string_view text) { return text.size() <= 128; }
+inline bool is_repeatable(const Key& key) { return key.is_integer() || is_repeatable(key.text()); }
+
+/// The model of a list's first item, given that of the list. Either may be null.
+inline const Value* first_item(const Value* model) {
+  const bool has_items = model != nullptr && model->kind() == Value::Kind::list && !model->as<List>().empty();
+  return has_items ? model->as<List>().data() : nullptr;
+}
+
 /// Both throw `limit_exceeded`.
 [[noreturn]] void throw_too_deep(std::uint64_t max_depth);
 [[noreturn]] void throw_too_many(std::uint64_t max_entries);
@@ -62,6 +77,7 @@ struct WriteOptions {
   std::uint64_t max_entries = UINT64_MAX;
   std::uint64_t max_bytes = UINT64_MAX;
   bool has_checksum = true;  ///< false only for a frame that is to be read as Origin::this_host
+  bool repeats = false;      ///< whether it may have kRepeatedKeys and kRepeatedTag
 };
 
 /// Writes frames in two steps, so that the caller can learn the size and then choose the memory.
@@ -84,11 +100,11 @@ class FrameWriter {
   };
 
   std::size_t data_start() const;
-  void add_entries(std::size_t count);
-  void add(const Dict& dict, std::uint64_t depth);
-  void add(const Value& value, std::uint64_t depth);
+  void count_entries(std::size_t count);
+  void add(const Dict& dict, const Dict* model, std::uint64_t depth);
+  void add(const Value& value, const Value* model, std::uint64_t depth);
   void add(const Tensor& tensor);
-  void add_other(const Value& value, std::uint64_t depth);
+  void add_other(const Value& value, const Value* model, std::uint64_t depth);
 
   WriteOptions options_;
   ByteWriter structure_;
@@ -99,8 +115,8 @@ class FrameWriter {
   std::uint64_t entries_ = 0;
 };
 
-/// Who wrote a frame. A rank repeats no key, so none needs to be looked up, and a frame that has only been copied
-/// within this host's memory needs no checksum.
+/// Who wrote a frame. A rank gives no key twice in a dict, so none needs to be looked up, and a frame that has only
+/// been copied within this host's memory needs no checksum. One of unknown origin must be of the stored format.
 enum class Origin { unknown, peer, this_host };
 
 struct ReadOptions {

@@ -60,7 +60,7 @@ class FrameReader {
   }
 
   Dict read() {
-    Dict dict = read_dict(1);
+    Dict dict = read_dict(nullptr, 1);
     if (structure_.left() != 0 || left_.entries != 0 || left_.tensors != 0 || left_.data_bytes != 0) {
       throw_corrupt("the frame holds more than its structure accounts for");
     }
@@ -79,27 +79,52 @@ class FrameReader {
     return size;
   }
 
-  Dict read_dict(std::uint64_t depth) {
+  template <class Text>
+  static Text repeated(const Text& text) {
+    if (!is_repeatable(text)) throw_corrupt("a long key or tag is repeated");
+    return text;
+  }
+
+  /// With a model, the keys are that one's.
+  Dict read_dict(const Dict* model, std::uint64_t depth) {
     Dict dict;
-    const std::uint64_t size = read_size();
+    const std::uint64_t size = model != nullptr ? model->size() : structure_.get_count();
+    spend(left_.entries, size);
     if (size == 0) return dict;
     {
       DictStorage::Filler filler(dict, size, depth > 1 && is_large_ ? &arena_ : nullptr);
-      for (std::uint64_t i = 0; i < size; ++i) read_value(filler.append([this] { return get_key(structure_); }), depth);
+      if (model != nullptr) {
+        for (const Dict::Entry& entry : *model)
+          read_value(filler.append([&entry] { return repeated(entry.key); }), &entry.value, depth);
+        return dict;
+      }
+      const Value* previous = nullptr;
+      for (std::uint64_t i = 0; i < size; ++i) {
+        Value& value = filler.append([this] { return get_key(structure_); });
+        read_value(value, std::exchange(previous, &value), depth);
+      }
     }
-    const auto is_repeated = [&dict](const Dict::Entry& entry) { return dict.find(entry.key) != &entry.value; };
-    if (options_.origin == Origin::unknown && std::ranges::any_of(dict, is_repeated))
+    const auto is_second = [&dict](const Dict::Entry& entry) { return dict.find(entry.key) != &entry.value; };
+    if (options_.origin == Origin::unknown && std::ranges::any_of(dict, is_second))
       throw_corrupt("a dict has one key twice");
     return dict;
   }
 
-  /// `value` is null, so it is built in place.
-  __attribute__((always_inline)) void read_value(Value& value, std::uint64_t depth) {
-    const Value::Kind kind = structure_.get_enum(Value::Kind::tagged);
-    kind == Value::Kind::tensor ? read_tensor(value) : read_other(kind, value, depth);
+  /// `value` is null, so it is built in place. Its model may be null.
+  __attribute__((always_inline)) void read_value(Value& value, const Value* model, std::uint64_t depth) {
+    Value::Kind kind = structure_.get_enum(last_kind_);
+    if (kind == Value::Kind::tensor) return read_tensor(value);
+    if (kind > Value::Kind::tagged) {
+      kind = kind == kRepeatedKeys ? Value::Kind::dict : Value::Kind::tagged;
+      if (model == nullptr || model->kind() != kind) throw_corrupt("a value repeats one of another kind");
+    } else if (kind != Value::Kind::list) {
+      model = nullptr;
+    }
+    read_other(kind, value, model, depth);
   }
 
-  void read_other(Value::Kind kind, Value& value, std::uint64_t depth) {
+  /// A dict or a tagged value has a model only if it repeats that.
+  void read_other(Value::Kind kind, Value& value, const Value* model, std::uint64_t depth) {
     using Kind = Value::Kind;
     const auto set = [&value](auto&& content) { new (&value) Value(std::forward<decltype(content)>(content)); };
 
@@ -123,14 +148,15 @@ class FrameReader {
 
       case Kind::list:
         set(List(read_size()));
-        for (Value& item : value.as<List>()) read_value(item, depth + 1);
+        model = first_item(model);
+        for (Value& item : value.as<List>()) read_value(item, std::exchange(model, &item), depth + 1);
         return;
       case Kind::dict:
-        return set(read_dict(depth + 1));
+        return set(read_dict(model != nullptr ? &model->as<Dict>() : nullptr, depth + 1));
       case Kind::tagged: {
-        const std::string_view name = structure_.get_text();
+        const std::string_view name = model != nullptr ? repeated(model->tag()) : structure_.get_text();
         Value inner;
-        read_value(inner, depth + 1);
+        read_value(inner, model != nullptr ? &model->untagged() : nullptr, depth + 1);
         return set(Value::tagged(name, std::move(inner)));
       }
     }
@@ -172,6 +198,7 @@ class FrameReader {
   ByteReader structure_;
   const bool is_large_ = left_.entries >= kEntriesWorthAnArena;
   DictStorage::Arena arena_;
+  const Value::Kind last_kind_ = options_.origin == Origin::unknown ? Value::Kind::tagged : kRepeatedTag;
   const Storage last_storage_ = options_.make_detached ? Storage::detached_device : Storage::in_frame;
   Buffer owner_;  // of all its tensors
   TensorState* next_state_ = nullptr;

@@ -65,6 +65,15 @@ void add_bytes(std::size_t& total, std::size_t more) {
   throw Error(Errc::limit_exceeded, fmt::format("there are more bytes than max_bytes, which is {}", max_bytes));
 }
 
+/// Whether a value has the keys or the tag of its model, which may be null.
+bool is_repeat(const Value& value, const Value* model) {
+  if (model == nullptr || model->kind() != value.kind()) return false;
+  if (value.kind() == Value::Kind::tagged) return value.tag() == model->tag() && is_repeatable(value.tag());
+  return std::ranges::equal(value.as<Dict>(), model->as<Dict>(), [](const Dict::Entry& a, const Dict::Entry& b) {
+    return a.key == b.key && is_repeatable(a.key);
+  });
+}
+
 }  // namespace
 
 void throw_too_deep(std::uint64_t max_depth) {
@@ -81,32 +90,40 @@ void FrameWriter::plan(const Dict& dict, const WriteOptions& options) {
   in_frame_.clear();
   detached_.clear();
   data_bytes_ = detached_bytes_ = entries_ = 0;
-  add(dict, 1);
+  add(dict, nullptr, 1);
 }
 
-void FrameWriter::add_entries(std::size_t count) {
+void FrameWriter::count_entries(std::size_t count) {
   entries_ += count;
   if (entries_ > options_.max_entries) throw_too_many(options_.max_entries);
-  structure_.put_count(count);
 }
 
-void FrameWriter::add(const Dict& dict, std::uint64_t depth) {
-  add_entries(dict.size());
+/// With a model, whose keys are the same, only the values are written.
+void FrameWriter::add(const Dict& dict, const Dict* model, std::uint64_t depth) {
+  count_entries(dict.size());
+  if (model == nullptr) structure_.put_count(dict.size());
   Scout scout(dict);
+  auto counterpart = model != nullptr ? model->begin() : dict.end();
+  const Value* previous = nullptr;
   for (const auto& [key, value] : dict) {
     scout.advance();
-    put_key(structure_, key);
-    add(value, depth);
+    if (model == nullptr) put_key(structure_, key);
+    add(value, model != nullptr ? &(counterpart++)->value : std::exchange(previous, &value), depth);
   }
 }
 
-inline void FrameWriter::add(const Value& value, std::uint64_t depth) {
-  value.kind() == Value::Kind::tensor ? add(value.as<Tensor>()) : add_other(value, depth);
+inline void FrameWriter::add(const Value& value, const Value* model, std::uint64_t depth) {
+  value.kind() == Value::Kind::tensor ? add(value.as<Tensor>()) : add_other(value, model, depth);
 }
 
-void FrameWriter::add_other(const Value& value, std::uint64_t depth) {
+void FrameWriter::add_other(const Value& value, const Value* model, std::uint64_t depth) {
   using Kind = Value::Kind;
   if (value.kind() >= Kind::list && depth >= options_.max_depth) throw_too_deep(options_.max_depth);
+  if (value.kind() >= Kind::dict && options_.repeats && is_repeat(value, model)) {
+    structure_.put(static_cast<std::uint8_t>(value.kind() == Kind::dict ? kRepeatedKeys : kRepeatedTag));
+    return value.kind() == Kind::dict ? add(value.as<Dict>(), &model->as<Dict>(), depth + 1)
+                                      : add(value.untagged(), &model->untagged(), depth + 1);
+  }
   structure_.put(static_cast<std::uint8_t>(value.kind()));
   switch (value.kind()) {
     case Kind::null:
@@ -124,14 +141,16 @@ void FrameWriter::add_other(const Value& value, std::uint64_t depth) {
       return structure_.put_block(ValueAccess::bytes(value));
 
     case Kind::list:
-      add_entries(value.as<List>().size());
-      for (const Value& item : value.as<List>()) add(item, depth + 1);
+      count_entries(value.as<List>().size());
+      structure_.put_count(value.as<List>().size());
+      model = first_item(model);
+      for (const Value& item : value.as<List>()) add(item, std::exchange(model, &item), depth + 1);
       return;
     case Kind::dict:
-      return add(value.as<Dict>(), depth + 1);
+      return add(value.as<Dict>(), nullptr, depth + 1);
     case Kind::tagged:
       structure_.put_text(value.tag());
-      return add(value.untagged(), depth + 1);
+      return add(value.untagged(), nullptr, depth + 1);
   }
 }
 

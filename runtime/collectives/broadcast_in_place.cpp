@@ -25,9 +25,9 @@ std::string tags_of(const Value& value) {
 }
 
 /// Pairs this rank's values with the root's.
-class Overwriter {
+class InPlaceWriter {
  public:
-  Overwriter(Devices& devices, Stream stream) : devices_(devices), stream_(stream) {}
+  InPlaceWriter(Devices& devices, Stream stream) : devices_(devices), stream_(stream) {}
 
   /// Throws unless write() will leave `mine` equal to `roots`.
   void plan(Dict& mine, const Dict& roots) {
@@ -164,13 +164,13 @@ void broadcast_in_place(Call& call, Gatherer& gatherer, Devices& devices, Dict& 
   const auto input = [&dict]() -> const Dict& { return dict; };
   const std::vector<Dict> received =
       gatherer.run(call, input, {.stream = options.stream, .allocator = options.allocator});
-  Overwriter overwriter(devices, options.stream);
+  InPlaceWriter writer(devices, options.stream);
   call.vote([&] {
     if (received.empty() || call.has_joined()) return;
-    overwriter.plan(dict, received[0]);
-    overwriter.prepare();
+    writer.plan(dict, received[0]);
+    writer.prepare();
   });
-  overwriter.write();
+  writer.write();
 }
 
 }  // namespace dictcomm::detail

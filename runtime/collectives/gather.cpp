@@ -63,10 +63,10 @@ std::vector<Dict> Gatherer::run(Call& call, const std::function<const Dict&()>& 
 
 std::vector<Dict> Gatherer::move_all(Call& call, const GatherOptions& options, std::optional<Dict>& own) {
   Group& group = call.group();
-  std::uint64_t following_frame_bytes = 0;
+  std::uint64_t rendezvous_bytes = 0;
   std::uint64_t host_tensor_bytes = 0;
   for (const Offer& offer : offers_) {
-    following_frame_bytes += offer.frame_bytes - offer.frame.size();
+    rendezvous_bytes += offer.frame_bytes - offer.frame.size();
     host_tensor_bytes += offer.detached_bytes - offer.device_bytes;
   }
   const auto any = [this](auto has) { return std::any_of(offers_.begin(), offers_.end(), has); };
@@ -74,14 +74,14 @@ std::vector<Dict> Gatherer::move_all(Call& call, const GatherOptions& options, s
   const bool any_to_place = any([any_on_device](const Offer& offer) {
     return offer.place == Place::device || (offer.place == Place::host && any_on_device);
   });
-  if (any_on_device || call.is_much(following_frame_bytes)) keep_frames();
+  if (any_on_device || call.is_much(rendezvous_bytes)) keep_frames();
   if (any_on_device) make_room_on_device(call, options);
-  if (following_frame_bytes != 0) {
-    call.find_room(following_frame_bytes, [&] { make_room_for_frames(call); });
+  if (rendezvous_bytes != 0) {
+    call.find_room(rendezvous_bytes, [&] { make_room_for_frames(call); });
     move_blocks(call, [] {});
   }
   std::vector<Dict> dicts;
-  const bool has_voted = call.find_room(following_frame_bytes + host_tensor_bytes, [&] {
+  const bool has_voted = call.find_room(rendezvous_bytes + host_tensor_bytes, [&] {
     if (!receives(call, group.rank())) return;
     dicts.reserve(offers_.size());
     for (int rank = 0; rank < group.size(); ++rank) {
@@ -92,7 +92,7 @@ std::vector<Dict> Gatherer::move_all(Call& call, const GatherOptions& options, s
   if (any_on_device) move_device_tensors(call);
   // UCX reads large messages from the sender's memory. Had it given up and reused that, they would be wrong, so none is
   // trusted until its sender confirms that it was still in the call.
-  const bool is_unconfirmed = host_tensor_bytes != 0 || (following_frame_bytes != 0 && !has_voted);
+  const bool is_unconfirmed = host_tensor_bytes != 0 || (rendezvous_bytes != 0 && !has_voted);
   if (is_unconfirmed && !group.is_mapped()) group.synchronise();
   if (!any_to_place) return dicts;
   offers_.clear();
@@ -105,24 +105,27 @@ void Gatherer::describe(const Call& call, const Dict& dict, ByteWriter& message)
   const SharedSettings& settings = group.settings();
   // Only the root of a gather holds more than its own.
   const bool is_gather = call.identity().kind == CallKind::gather;
-  writer_.plan(dict,
-               {settings.max_depth, detach_bytes(settings), is_gather ? group.own_max_entries() : settings.max_entries,
-                is_gather ? group.own_max_bytes() : settings.max_bytes, !stays_in_memory(group)});
+  writer_.plan(dict, {.max_depth = settings.max_depth,
+                      .detach_bytes = detach_bytes(settings),
+                      .max_entries = is_gather ? group.own_max_entries() : settings.max_entries,
+                      .max_bytes = is_gather ? group.own_max_bytes() : settings.max_bytes,
+                      .has_checksum = !stays_in_memory(group),
+                      .repeats = true});
   host_tensors_.clear();
   device_tensors_.clear();
   for (const Tensor* tensor : writer_.detached()) {
     if (!tensor->device().is_host()) devices_.bind(tensor->device());
     (tensor->device().is_host() ? host_tensors_ : device_tensors_).push_back(tensor);
   }
-  // What rides reaches every rank, which in a large world is too high a price for what only the root wants.
-  const bool rides = writer_.size() <= group.eager_bytes() && (group.is_direct() || !is_gather);
+  // An eager frame reaches every rank, which in a large world is too high a price for what only the root wants.
+  const bool is_eager = writer_.size() <= group.eager_bytes() && (group.is_direct() || !is_gather);
   message.put_count(writer_.size());
   message.put_count(writer_.detached_bytes());
   message.put_count(writer_.entries());
   message.put_count(device_tensors_.size());
   message.put_count(packed_size(device_tensors_));
-  message.put(rides);
-  if (!rides) return;
+  message.put(is_eager);
+  if (!is_eager) return;
   std::byte* const frame = message.extend(writer_.size());
   writer_.write(frame);
   if (writer_.detached().empty() && receives(call, group.rank())) whole_frame_ = {frame, writer_.size()};
@@ -182,7 +185,7 @@ void Gatherer::check_limits(Call& call) const {
   check(&Offer::max_entries, "entries", [](const Offer& offer) { return offer.entries; });
 }
 
-/// Lets the frames that rode in the messages outlast a further round.
+/// Lets the eager frames outlast a further round.
 void Gatherer::keep_frames() {
   for (Offer& offer : offers_) {
     if (offer.frame.empty()) continue;
@@ -217,7 +220,7 @@ void Gatherer::make_room_on_device(Call& call, const GatherOptions& options) {
   for (std::size_t rank = 0; rank < offers_.size(); ++rank) offers_[rank].packed = std::move(rooms[rank]);
 }
 
-/// For those that did not ride. This rank's own is written too.
+/// For those that go by rendezvous. This rank's own is written too.
 void Gatherer::make_room_for_frames(const Call& call) {
   const int me = call.group().rank();
   for (int rank = 0; rank < std::ssize(offers_); ++rank) {

@@ -36,7 +36,7 @@ class Gatherer {
     std::uint64_t max_entries = 0;
     Place place = Place::as_sent;  // for what it receives
     Memory packed;                 // where they are on this rank
-    ByteView frame;                // from the start if it rides with the header
+    ByteView frame;                // from the start if it is eager
     Buffer buffer;                 // the frame's memory otherwise
     std::vector<Block> blocks;     // what the next round moves
   };
@@ -56,7 +56,7 @@ class Gatherer {
 
   Devices& devices_;
   FrameWriter writer_;
-  ByteView whole_frame_;                     // this rank's, if it rides with all its data and is wanted here too
+  ByteView whole_frame_;                     // this rank's, if it is eager, holds all its data and is wanted here too
   std::vector<const Tensor*> host_tensors_;  // this rank's detached ones
   std::vector<const Tensor*> device_tensors_;
   std::vector<Offer> offers_;

@@ -42,7 +42,7 @@ std::string load_all(const std::vector<Dict>& all, const Key& key, const std::fu
   return "";
 }
 
-/// Loading runs the caller's code too, so the ranks compare notes on how it went. An object that none can load is its
+/// Loading runs the caller's code too, so the ranks tell each other how it went. An object that none can load is its
 /// sender's fault; otherwise the fault lies with those that could not.
 void agree_on_loading(Call& call, const std::string& fault) {
   if (std::ranges::all_of(call.group().share(bytes_of(fault.empty() ? "" : "failed")), &ByteView::empty)) return;

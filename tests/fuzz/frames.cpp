@@ -57,7 +57,7 @@ Bytes assemble(ByteReader parts) {
 
 Bytes take_apart(Mode mode, const Dict& dict) {
   detail::FrameWriter writer;
-  writer.plan(dict, {.detach_bytes = mode == Mode::from_peer ? 16 : SIZE_MAX});
+  writer.plan(dict, {.detach_bytes = mode == Mode::from_peer ? 16 : SIZE_MAX, .repeats = mode == Mode::from_peer});
   Bytes frame(writer.size());
   writer.write(frame.data());
   ByteReader reader(frame);
@@ -143,6 +143,7 @@ std::vector<Bytes> seeds() {
       {},
       {{"loss", 0.5}, {7, true}, {"step", 12}, {"none", nullptr}, {"a key too long to be held inline", "text"}},
       {{"list", List{1, Bytes(3), Dict{{"x", List{}}}}}, {"tuple", Value::tagged("tuple", List{1.0, 2})}},
+      {{"images", List(3, Dict{{"boxes", Value::tagged("torch", List(2, Dict{{1, 2}}))}, {"id", 7}})}},
       {{"many", List(600, Dict{{"", nullptr}})}}};
   for (int dtype = 0; dtype < static_cast<int>(detail::kDTypeCount); ++dtype) {
     static constexpr std::uint64_t kZeros[12]{};

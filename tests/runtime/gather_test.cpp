@@ -97,6 +97,18 @@ TEST(Gather, ResultsShareNothingWithTheInputOrWithLaterCalls) {
   }
 }
 
+TEST(Gather, ARepeatedStructureTravelsOnce) {
+  NEEDS_RANKS(2);
+  constexpr int kImages = 300;
+  const std::string word(100, 'k');
+  Dict images;
+  for (int id = 0; id < kImages; ++id) images[id] = Dict{{word, Value::tagged(word, id)}};
+  const std::uint64_t before = world().stats().bytes_received;
+  EXPECT_IDENTICAL(world().broadcast(images, 0), images);
+  // An id, a number and their kinds take 20 bytes, and a rank may be sent an eager frame once in each round.
+  EXPECT_LT(world().stats().bytes_received - before, kImages * word.size());
+}
+
 TEST(Gather, OnlyTheRootReceives) {
   const auto make = [](int sender) { return Dict{{"t", tensor_of(DType::i32, {sender * 300}, {1.0L * sender})}}; };
   for (const int root : {0, size() / 2, last_rank()}) {

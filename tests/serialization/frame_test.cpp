@@ -49,6 +49,26 @@ Dict nested(int levels) {
   return dict;
 }
 
+Bytes frame_for_peer(const Dict& dict) {
+  detail::FrameWriter writer;
+  writer.plan(dict, {.repeats = true});
+  Bytes frame(writer.size());
+  writer.write(frame.data());
+  return frame;
+}
+
+Dict read_from_peer(const Bytes& frame) { return detail::read_frame(frame, {.origin = detail::Origin::peer}); }
+
+/// With no tensor data, so the structure is the end of the frame.
+Bytes frame_of(std::uint64_t entries, const std::string& structure) {
+  detail::ByteWriter writer;
+  writer.put(FrameHeader{detail::kFrameMagic, detail::kFrameVersion, 0, structure.size(), 0, entries, 0});
+  writer.append(detail::bytes_of(structure));
+  Bytes frame(writer.view().begin(), writer.view().end());
+  reseal(frame);
+  return frame;
+}
+
 TEST(Frame, TheStoredSampleOfVersion1IsReadAndWritten) {
   EXPECT_IDENTICAL(decode(read_sample("version_1.hex")), sample());
   EXPECT_EQ(encode_frame(sample()), read_sample("version_1.hex"));
@@ -154,6 +174,67 @@ TEST(Frame, ARepeatedKeyIsCorrupt) {
   *std::find(frame.rbegin(), frame.rend(), std::byte{'b'}) = std::byte{'a'};
   reseal(frame);
   EXPECT_ERROR(decode(frame), Errc::corrupt_data, "twice");
+}
+
+TEST(Repeats, KeysAndTagsAreWrittenOnceForPeersAndAlwaysForStorage) {
+  const Dict image{{"boxes", Dict{{"xyxy", Value::tagged("torch", 1)}}}, {"parts", List(2, Dict{{"mask", true}})}};
+  Dict images;
+  for (int id = 0; id < 100; ++id) images[id] = image;
+  const auto occurrences = [](const Bytes& frame, std::string_view word) {
+    const std::string_view text = detail::text_of(frame);
+    int count = 0;
+    for (auto at = text.find(word); at != std::string_view::npos; at = text.find(word, at + 1)) ++count;
+    return count;
+  };
+  const Bytes sent = frame_for_peer(images);
+  const Bytes stored = encode_frame(images);
+  for (const std::string_view word : {"boxes", "xyxy", "torch", "parts", "mask"}) {
+    EXPECT_EQ(occurrences(sent, word), 1) << word;
+    EXPECT_EQ(occurrences(stored, word), word == "mask" ? 200 : 100) << word;
+  }
+  EXPECT_IDENTICAL(read_from_peer(sent), images);
+  EXPECT_ERROR(decode(sent), Errc::corrupt_data, "unknown type");
+}
+
+TEST(Repeats, NeighboursThatAreNearlyAlikeComeBackExactly) {
+  const std::string long_text(129, 'k');
+  const List forms{Dict{},
+                   Dict{{"a", 1}},
+                   Dict{{"a", 1}, {"b", 2}},
+                   Dict{{"b", 1}, {"a", 2}},
+                   Dict{{"a", Dict{{1, 1}}}, {"b", Dict{{"1", 1}}}},
+                   Dict{{long_text, 1}},
+                   Dict{{long_text.substr(1), 1}},
+                   Value(List{}),
+                   Value(List(2, Dict{{"a", 1}})),
+                   Value::tagged("", Dict{{"a", 1}}),
+                   Value::tagged("t", Dict{{"a", 1}}),
+                   Value::tagged("t", Value::tagged("t", 1)),
+                   Value::tagged(long_text, 1),
+                   tensor_of(DType::f32, {2}, {1, 2})};
+  for (const Value& first : forms) {
+    for (const Value& second : forms) {
+      const Dict dict{{0, first}, {1, second}, {2, List{first, second}}, {3, List{second, first}}};
+      EXPECT_IDENTICAL(read_from_peer(frame_for_peer(dict)), dict);
+    }
+  }
+  for (int seed = 0; seed < 200; ++seed) {
+    const Dict dict{{0, Random(seed).dict()}, {1, Random(seed).dict()}, {2, Random(seed + 1).dict()}};
+    ASSERT_TRUE(identical(read_from_peer(frame_for_peer(dict)), dict)) << "seed " << seed;
+  }
+}
+
+TEST(Repeats, ARepeatIsHeldToTheFramesLimits) {
+  using namespace std::string_literals;
+  // {"a": {"k": null}, "b": the same keys}
+  const std::string twice = "\2\2a\10\1\2k\0\2b\12\0"s;
+  EXPECT_IDENTICAL(read_from_peer(frame_of(4, twice)), Dict{{"a", Dict{{"k", nullptr}}}, {"b", Dict{{"k", nullptr}}}});
+  EXPECT_ERROR(read_from_peer(frame_of(3, twice)), Errc::corrupt_data, "claims more");
+  EXPECT_ERROR(read_from_peer(frame_of(1, "\1\2a\12"s)), Errc::corrupt_data, "another kind");
+  EXPECT_ERROR(read_from_peer(frame_of(2, "\2\2a\10\0\2b\13\0"s)), Errc::corrupt_data, "another kind");
+  const std::string text(129, 'k');
+  EXPECT_ERROR(read_from_peer(frame_of(4, "\2\2a\10\1\202\1" + text + "\0\2b\12\0"s)), Errc::corrupt_data, "long key");
+  EXPECT_ERROR(read_from_peer(frame_of(2, "\2\2a\11\201\1" + text + "\0\2b\13\0"s)), Errc::corrupt_data, "long key");
 }
 
 }  // namespace

@@ -55,6 +55,7 @@ get_conda_packages() {
   have pkg-config || specs+=(pkg-config)
   have_header gmock/gmock.h || specs+=(gtest gmock)
   have_header benchmark/benchmark.h || specs+=(benchmark)
+  specs+=(libboost-devel) # Boost.Context, for the simulator
   conda_install "$prefix" "${specs[@]}"
 
   # conda's mpicc and mpicxx would otherwise look for conda's compilers.
@@ -73,6 +74,7 @@ get_apt_packages() {
   have pkg-config || packages+=(pkg-config)
   have_header gmock/gmock.h || packages+=(libgtest-dev libgmock-dev)
   have_header benchmark/benchmark.h || packages+=(libbenchmark-dev)
+  packages+=(libboost-context-dev)
   apt_install "${packages[@]}"
 }
 

@@ -5,7 +5,8 @@
 #include "runtime/collectives/broadcast_in_place.hpp"
 #include "runtime/collectives/gather_objects.hpp"
 #include "runtime/collectives/schema.hpp"
-#include "runtime/split.hpp"
+#include "runtime/connect.hpp"
+#include "runtime/core/split.hpp"
 #include "runtime/state.hpp"
 #include "serialization/describe.hpp"
 
@@ -47,7 +48,10 @@ void Communicator::abort(std::string_view reason) {
 }
 
 Communicator Communicator::connect(const Config& config) {
-  return Communicator(std::make_unique<State>(detail::connect_world(config)));
+  std::unique_ptr<detail::Journal> journal = detail::Journal::open(detail::read_settings(config));
+  detail::GroupParts parts = detail::connect_world(config);
+  if (journal) journal->placed(parts.world.rank, parts.world.local_rank());
+  return detail::CommunicatorAccess::make(std::move(parts), std::move(journal));
 }
 
 Communicator::State& Communicator::state() const {
@@ -67,14 +71,14 @@ Communicator::State& Communicator::idle_state() const {
     throw Error(Errc::invalid_argument, "a call was made inside an async one, such as from Config::on_warning");
   const auto& interrupted = state_->group.world().interrupted;
   while (!state_->queue->drain_for(detail::kInterruptionPeriod)) {  // each async call has a deadline
-    if (interrupted && interrupted()) state_->abort(state_->group.world().interruption());
+    if (interrupted && interrupted()) state_->abort(state_->group.deadline().interruption());
   }
   return *state_;
 }
 
 int Communicator::rank() const { return state().group.rank(); }
 int Communicator::size() const { return state().group.size(); }
-int Communicator::local_rank() const { return state().group.world().local_rank; }
+int Communicator::local_rank() const { return state().group.world().local_rank(); }
 Stats Communicator::stats() const {
   const bool is_inside_a_call = own_state().queue && state_->queue->is_own_thread();
   Stats stats = (is_inside_a_call ? *state_ : idle_state()).group.stats();
@@ -139,8 +143,10 @@ void Communicator::barrier(const CallOptions& options, CallSite site) {
 Communicator Communicator::split(int color, const CallOptions& options, CallSite site) {
   std::unique_ptr<State> child;
   idle_state().run({CallKind::split, options.label}, options, site, [&](Call& call) {
-    detail::split(call, color, options.timeout, state_->devices.bound(),
-                  [&child](detail::World world) { child = std::make_unique<State>(std::move(world)); });
+    detail::split(call, color, options.timeout, [&](detail::GroupParts parts) {
+      if (const std::optional<int> device = state_->devices.bound()) parts.world.settings.device = device;
+      child = std::make_unique<State>(std::move(parts), state_->journal ? state_->journal->for_group(color) : nullptr);
+    });
   });
   return Communicator(std::move(child));
 }
@@ -148,8 +154,6 @@ Communicator Communicator::split(int color, const CallOptions& options, CallSite
 void Communicator::join(const CallOptions& options, CallSite site) {
   State& self = idle_state();
   const auto follow = [&self](Call& call) {
-    // The calls followed may all be too quick for any wait to ask.
-    call.group().deadline().check_interruption(detail::Deadline::Clock::now());
     const detail::CallIdentity& theirs = call.follow();
     const ReduceOptions weightless{.weight = 0, .missing = theirs.missing, .non_finite = theirs.non_finite};
     Dict none;

@@ -5,8 +5,9 @@ namespace dictcomm {
 using detail::Call;
 using detail::CallKind;
 
-Communicator::State::State(detail::World world) : pool_use(world), group(std::move(world)) {
-  if (const auto& journal = group.world().journal) journal->connected(group.world(), group.stats());
+Communicator::State::State(detail::GroupParts parts, std::unique_ptr<detail::Journal> its_journal)
+    : pool_use(parts.world), journal(std::move(its_journal)), group(std::move(parts)) {
+  if (journal) journal->connected(group.world(), group.stats());
 }
 
 detail::CallIdentity Communicator::State::identity_of(const ReduceOptions& options, bool in_place) {
@@ -23,7 +24,7 @@ void Communicator::State::abort(const Error& why) {
     abort_reason = why;
     is_aborted = true;
     // A call may be running on another thread. It hears of this from the failure detector, and closes the links itself.
-    if (const auto& detector = group.world().detector) detector->leave(why);
+    if (group.detector() != nullptr) group.detector()->leave(why);
   });
 }
 
@@ -32,7 +33,7 @@ void Communicator::State::rethrow(Call& call) {
     throw;
   } catch (const std::exception& error) {
     if (call.was_rejected()) {
-      call.finish(error.what());
+      finish(call, error.what());
       throw;
     }
     const auto* known = dynamic_cast<const Error*>(&error);
@@ -56,8 +57,8 @@ Error Communicator::State::blame_self(const std::exception& cause) const {
 
 void Communicator::State::fail(Call& call, const Error& why) noexcept {
   failure = Error(why.code(), call.title() + ": " + why.what(), why.ranks());
-  if (group.world().detector) group.world().detector->leave(why);  // first, as closing a device can be slow
-  call.record(why.what());
+  if (group.detector() != nullptr) group.detector()->leave(why);  // first, as closing a device can be slow
+  if (journal) journal->end(group.world(), call.entry(why.what()), group.totals());
   devices.abandon();
   group.abandon(why);
 }

@@ -8,6 +8,7 @@
 
 #include <dictcomm/communicator.hpp>
 
+#include "base/process.hpp"
 #include "runtime/collectives/gather.hpp"
 #include "runtime/collectives/reduce/all_reduce.hpp"
 #include "runtime/core/call_queue.hpp"
@@ -17,7 +18,7 @@ namespace dictcomm {
 
 /// All that a communicator keeps. While its queue has jobs, only those may make calls.
 struct [[gnu::visibility("hidden")]] Communicator::State {
-  explicit State(detail::World world);
+  State(detail::GroupParts parts, std::unique_ptr<detail::Journal> its_journal);
 
   /// Runs one call. Anything but an error that all ranks agreed on leaves them out of step, and so is fatal.
   template <class Options, class Body>
@@ -25,13 +26,14 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
     if (is_aborted.load(std::memory_order_acquire) && !failure) failure = abort_reason;
     if (failure) throw Error(*failure);
     detail::Call call(group, message, identity, options.timeout, options.refusal, site);
+    if (journal) journal->begin(group.totals());
     try {
       if constexpr (std::is_void_v<decltype(body(call))>) {
         body(call);
-        call.finish();
+        finish(call);
       } else {
         auto result = body(call);
-        call.finish();
+        finish(call);
         return result;
       }
     } catch (...) {
@@ -60,7 +62,8 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   bool is_forked() const { return forks != detail::fork_count(); }
   std::string name() const { return group.world().name({group.rank()}); }
 
-  detail::PoolUse pool_use;  // first, so that it goes last
+  detail::PoolUse pool_use;                  // first, so that it goes last
+  std::unique_ptr<detail::Journal> journal;  // only if asked for
   detail::Group group;
   detail::ByteWriter message;
   detail::Devices devices{group};
@@ -77,9 +80,22 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   std::unique_ptr<detail::CallQueue> queue;  // from the first async call on; last, as its jobs use the rest
 
  private:
+  void finish(detail::Call & call, std::string_view error = {}) {
+    call.finish();
+    if (journal) journal->end(group.world(), call.entry(error), group.totals());
+  }
   [[noreturn]] void rethrow(detail::Call & call);
   Error blame_self(const std::exception& cause) const;
   void fail(detail::Call & call, const Error& why) noexcept;
+};
+
+/// What the library needs of a Communicator beyond its public face.
+struct detail::CommunicatorAccess {
+  /// All ranks call this together.
+  static Communicator make(GroupParts parts, std::unique_ptr<Journal> journal = nullptr) {
+    return Communicator(std::make_unique<Communicator::State>(std::move(parts), std::move(journal)));
+  }
+  static Group& group(Communicator& comm) { return comm.state().group; }
 };
 
 }  // namespace dictcomm

@@ -20,6 +20,9 @@ class Transport {
 
   virtual ~Transport() = default;
 
+  /// A transport for a group of some of these ranks, over the same links. Their messages never meet. Each may be used
+  /// by a thread of its own, be abandoned alone, and outlive the other.
+  virtual std::unique_ptr<Transport> branch() = 0;
   /// Each rank's address goes to all, by other means, before anything is posted.
   virtual Bytes address() const = 0;
   virtual void set_peers(int rank, std::vector<Bytes> addresses) = 0;
@@ -45,6 +48,8 @@ class Transport {
     }
   }
 
+  /// Whether messages are copies in shared memory, so that no rank reads where a peer's program keeps its data.
+  virtual bool is_shm() const { return false; }
   /// The largest message that fetch() is at its best with.
   virtual std::size_t best_fetch_bytes() const = 0;
   /// Ends the life of all fetched views. Nothing may be pending. After a fetch(), it must come before the next post.
@@ -59,7 +64,7 @@ class Transport {
   /// The peers of unfinished messages, ascending; and those of them to which the link has broken.
   virtual std::vector<int> awaited() const = 0;
   virtual std::vector<int> lost() const = 0;
-  /// Gives up all messages and links for good.
+  /// Gives up all messages for good, and the links too unless a branch has them.
   virtual void abandon() noexcept = 0;
 
   /// What carries messages to the peer; empty if none has gone yet.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/connect.hpp"
 #include "runtime/device/devices.hpp"
 
 namespace dictcomm::bench {

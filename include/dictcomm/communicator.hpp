@@ -17,7 +17,8 @@
 namespace dictcomm {
 namespace detail {
 struct Loading;
-}
+struct CommunicatorAccess;
+}  // namespace detail
 
 /// One rank's end of a group of processes.
 ///
@@ -95,7 +96,7 @@ class DICTCOMM_API Communicator {
                                                            CallSite site = CallSite::here());
 
   /// A communicator of the ranks that give the same color, in their order here, with this one's settings. It may
-  /// outlive this one, and its errors count ranks in its own way. It costs about as much as connect().
+  /// outlive this one, and its errors count ranks in its own way.
   Communicator split(int color, const CallOptions& options = {}, CallSite site = CallSite::here());
   /// For a rank that has run out of data. It follows the others' calls with an empty dict, no weight and no part in
   /// `Missing`, and returns once all ranks have joined. The timeout is for each call followed. A call that needs
@@ -112,6 +113,7 @@ class DICTCOMM_API Communicator {
 
  private:
   friend struct detail::Loading;
+  friend struct detail::CommunicatorAccess;
   struct State;
   explicit Communicator(std::unique_ptr<State> state);
   State& state() const;

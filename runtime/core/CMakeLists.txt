@@ -3,9 +3,10 @@ target_sources(dictcomm_runtime PRIVATE
   call_queue.cpp
   deadline.cpp
   group.cpp
+  join.cpp
   journal.cpp
   schedule.cpp
-  trace_file.cpp
-  world.cpp)
+  split.cpp
+  trace_file.cpp)
 target_link_libraries(dictcomm_runtime PRIVATE nlohmann_json::nlohmann_json)
 set_property(SOURCE journal.cpp TARGET_DIRECTORY dictcomm_runtime PROPERTY COMPILE_OPTIONS ${DICTCOMM_COLD})

@@ -15,40 +15,6 @@ namespace {
 
 constexpr std::size_t kNamedAnswers = 8;
 
-struct CallHeader {
-  static constexpr std::uint32_t kFault = 1;
-  static constexpr std::uint32_t kMismatch = 2;
-  static constexpr std::uint32_t kJoined = 4;  // from a rank that does not know the call yet
-
-  std::uint64_t signature;  // of the call's number and identity
-  std::uint32_t trouble;
-  std::uint32_t asks_to_confirm = 0;
-
-  void meet(const CallHeader& other) {
-    trouble |= other.trouble | (signature != other.signature ? kMismatch : 0);
-    asks_to_confirm |= other.asks_to_confirm;
-  }
-};
-
-CallHeader header_of(ByteView message) { return ByteReader(message).get<CallHeader>(); }
-
-std::string_view name(CallKind kind) {
-  constexpr std::string_view kNames[] = {"all_reduce",
-                                         "all_reduce_in_place",
-                                         "all_gather",
-                                         "all_gather_object",
-                                         "gather",
-                                         "broadcast",
-                                         "agree",
-                                         "barrier",
-                                         "broadcast_in_place",
-                                         "split",
-                                         "join"};
-  return kNames[static_cast<int>(kind)];
-}
-
-bool has_root(CallKind kind) { return kind == CallKind::gather || is_broadcast(kind); }
-
 std::string identity_text(const CallIdentity& identity) {
   std::string text(name(identity.kind));
   if (!identity.label.empty()) text += ' ' + quote(identity.label);
@@ -77,6 +43,21 @@ std::string faults_text(std::span<const Answer> answers) {
 }
 
 }  // namespace
+
+std::string_view name(CallKind kind) {
+  constexpr std::string_view kNames[] = {"all_reduce",
+                                         "all_reduce_in_place",
+                                         "all_gather",
+                                         "all_gather_object",
+                                         "gather",
+                                         "broadcast",
+                                         "agree",
+                                         "barrier",
+                                         "broadcast_in_place",
+                                         "split",
+                                         "join"};
+  return kNames[static_cast<int>(kind)];
+}
 
 std::vector<int> members(const std::vector<Answer>& answers, const Answer* except) {
   std::vector<int> ranks;
@@ -116,15 +97,10 @@ Call::Call(Group& group, ByteWriter& message, const CallIdentity& identity, cons
       number_(++group.totals().calls) {
   group.deadline().start(number_, name(identity.kind), identity.label,
                          timeout && timeout->count() > 0 ? *timeout : group.world().settings.timeout);
-  if (const auto& journal = group.world().journal) journal->begin(group.totals());
 }
 
-void Call::record(std::string_view error) const {
-  const World& world = group_.world();
-  if (!world.journal) return;
-  world.journal->end(
-      world, {has_joined_ ? "join" : name(identity_.kind), identity_.label, number_, site_text(), title(), error},
-      group_.totals());
+Journal::Entry Call::entry(std::string_view error) const {
+  return {name(has_joined_ ? CallKind::join : identity_.kind), identity_.label, number_, site_text(), title(), error};
 }
 
 void Call::begin_message() {
@@ -134,7 +110,7 @@ void Call::begin_message() {
                                  static_cast<std::uint64_t>(identity_.non_finite);
   const std::uint64_t label = identity_.label.empty() ? 0 : hash_bytes(bytes_of(identity_.label));
   message_.clear();
-  message_.put(CallHeader{mix_hash(mix_hash(mix_hash(0, number_), policies), label), 0, must_confirm_});
+  message_.put(Header{mix_hash(mix_hash(mix_hash(0, number_), policies), label), 0, must_confirm_});
   if (timeout_ && timeout_->count() <= 0) throw Error(Errc::invalid_argument, "the timeout must be positive");
   if (!refusal_.empty()) throw Error(Errc::invalid_argument, std::string(refusal_));
 }
@@ -155,24 +131,24 @@ void Call::record_fault() {
   } catch (...) {
     record(Errc::invalid_argument, "serializing threw something that is no std::exception");
   }
-  const CallHeader header{header_of(message_.view()).signature, CallHeader::kFault};
+  const Header header{Header::of(message_.view()).signature, Header::kFault};
   message_.clear();
   message_.put(header);
 }
 
 std::span<const ByteView> Call::merge_eager(const Merge& merge) {
   return group_.combine(message_.view(), [&merge](ByteView left, ByteView right, ByteWriter& out) {
-    CallHeader header = header_of(left);
-    header.meet(header_of(right));
+    Header header = Header::of(left);
+    header.meet(Header::of(right));
     out.put(header);
     if (header.trouble == 0) merge(left.subspan(sizeof header), right.subspan(sizeof header), out);
   });
 }
 
 std::uint64_t Call::read_headers(std::span<const ByteView> messages) {
-  CallHeader header = header_of(messages[0]);
+  Header header = Header::of(messages[0]);
   for (std::size_t i = 0; i < messages.size(); ++i) {
-    header.meet(header_of(messages[i]));
+    header.meet(Header::of(messages[i]));
     payloads_[i] = messages[i].subspan(sizeof header);
   }
   must_confirm_ |= header.asks_to_confirm != 0;
@@ -180,59 +156,19 @@ std::uint64_t Call::read_headers(std::span<const ByteView> messages) {
 }
 
 std::span<const ByteView> Call::resolve_trouble(std::span<const ByteView> messages, const Merge& merge) {
-  if ((read_headers(messages) & CallHeader::kJoined) != 0) {
+  if ((read_headers(messages) & Header::kJoined) != 0) {
     meet_joined_ranks();
     messages = merge_eager(merge);
   }
   const std::uint64_t trouble = read_headers(messages);
-  if ((trouble & CallHeader::kMismatch) != 0) {
+  if ((trouble & Header::kMismatch) != 0) {
     // A fault may be the very cause, as when a binding could not read a policy.
-    const std::string faults = (trouble & CallHeader::kFault) != 0 ? "; also, " + faults_text(poll(fault_)) : "";
+    const std::string faults = (trouble & Header::kFault) != 0 ? "; also, " + faults_text(poll(fault_)) : "";
     reject_mismatch("all ranks must make the same calls in the same order, with equal labels, roots and policies" +
                     faults);
   }
   if (trouble != 0) reject_fault();
   return messages;
-}
-
-const CallIdentity& Call::follow() {
-  message_.clear();
-  message_.put(CallHeader{0, CallHeader::kJoined});
-  merge_eager(concatenate);
-  meet_joined_ranks();
-  return identity_;
-}
-
-/// Tells the ranks that have joined what the lowest of the others is calling.
-void Call::meet_joined_ranks() {
-  ByteWriter mine;
-  if (identity_.kind != CallKind::join) {
-    mine.put(identity_.kind);
-    mine.put(identity_.root);
-    mine.put(static_cast<std::uint8_t>(identity_.missing ? static_cast<int>(*identity_.missing) + 1 : 0));
-    mine.put(static_cast<std::uint8_t>(identity_.non_finite));
-    mine.put_text(identity_.label);
-  }
-  const std::vector<ByteView> calls = group_.share(mine.view());
-  const auto leader = std::ranges::find_if_not(calls, &ByteView::empty);
-  if (leader == calls.end()) return;
-  joined_ranks_ = static_cast<int>(std::ranges::count_if(calls, &ByteView::empty));
-
-  ByteReader reader(*leader);
-  CallIdentity theirs{reader.get_enum(CallKind::split), {}, reader.get<int>()};
-  if (const auto missing = reader.get<std::uint8_t>(); missing != 0) theirs.missing = static_cast<Missing>(missing - 1);
-  theirs.non_finite = static_cast<NonFinite>(reader.get<std::uint8_t>());
-  theirs.label = followed_label_ = reader.get_text();
-  const bool root_has_joined =
-      has_root(theirs.kind) && theirs.root >= 0 && theirs.root < group_.size() && calls[theirs.root].empty();
-  if (root_has_joined || theirs.kind == CallKind::split || theirs.kind == CallKind::all_gather_object)
-    reject_mismatch(
-        "a rank that has joined cannot be the root, be split or give an object, so make this call after all have "
-        "joined");
-  if (identity_.kind != CallKind::join) return;
-  identity_ = theirs;
-  has_joined_ = true;
-  group_.deadline().rename(name(theirs.kind), theirs.label);
 }
 
 std::vector<Answer> Call::poll(std::string_view own) {

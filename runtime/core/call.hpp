@@ -11,6 +11,7 @@
 #include <dictcomm/options.hpp>
 
 #include "runtime/core/group.hpp"
+#include "runtime/core/journal.hpp"
 
 namespace dictcomm::detail {
 
@@ -29,6 +30,9 @@ enum class CallKind : std::uint8_t {
 };
 
 inline bool is_broadcast(CallKind kind) { return kind == CallKind::broadcast || kind == CallKind::broadcast_in_place; }
+inline bool has_root(CallKind kind) { return kind == CallKind::gather || is_broadcast(kind); }
+using dictcomm::name;  // which the next would hide
+std::string_view name(CallKind kind);
 
 /// What must be equal on all ranks.
 struct CallIdentity {
@@ -126,13 +130,12 @@ class Call {
   int active_ranks() const { return group_.size() - joined_ranks_; }
 
   /// Ends a call that has left the ranks in step.
-  void finish(std::string_view error = {}) {
+  void finish() {
     if (!rejected_) confirm([] {});
     group_.deadline().finish();
-    if (group_.world().journal) record(error);
   }
-  /// Tells the journal, if there is one, that the call has ended.
-  void record(std::string_view error) const;
+  /// What the journal says of this call.
+  Journal::Entry entry(std::string_view error) const;
 
   /// Collects each rank's answer, leaving out empty ones. Groups are in the order of their lowest ranks.
   std::vector<Answer> poll(std::string_view text);
@@ -144,6 +147,23 @@ class Call {
   std::string title() const { return title(site_text()); }
 
  private:
+  /// The first 16 bytes of each message that opens a call.
+  struct Header {
+    static constexpr std::uint32_t kFault = 1;
+    static constexpr std::uint32_t kMismatch = 2;
+    static constexpr std::uint32_t kJoined = 4;  // from a rank that does not know the call yet
+
+    std::uint64_t signature;  // of the call's number and identity
+    std::uint32_t trouble;
+    std::uint32_t asks_to_confirm = 0;
+
+    static Header of(ByteView message) { return ByteReader(message).get<Header>(); }
+    void meet(const Header& other) {
+      trouble |= other.trouble | (signature != other.signature ? kMismatch : 0);
+      asks_to_confirm |= other.asks_to_confirm;
+    }
+  };
+
   void begin_message();
   void record_fault();
   std::span<const ByteView> merge_eager(const Merge& merge);

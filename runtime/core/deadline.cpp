@@ -18,6 +18,8 @@ using std::chrono::milliseconds;
 constexpr auto kLongestSleep = 50ms;
 // A rank that died right after this call has sent all its messages, and they may yet finish the call here.
 constexpr auto kLastWords = 50ms;
+// Another group that shares the transport may keep it from ever being idle.
+constexpr auto kLongestLastWords = 500ms;
 // UCX may notice a broken link before the failure detector has heard why it broke.
 constexpr auto kUnexplained = 750ms;
 // A wait looks at the clock far more often than this, unless its process is stopped.
@@ -42,18 +44,19 @@ void Deadline::start(std::uint64_t number, std::string_view kind, std::string_vi
   entry.kind = kind;
   if (!label.empty() || !entry.label.empty()) entry.label = label;
   restart(timeout);
-  if (world_.detector) world_.detector->enter(number + 1);
+  if (parts_.detector) parts_.detector->enter(number + 1);
 }
 
 void Deadline::restart(milliseconds timeout) {
   timeout_ = timeout;
   waiting_since_.reset();
+  failed_since_.reset();
   lost_since_.reset();
   asked_.reset();
   has_warned_ = false;
 }
 
-milliseconds Deadline::waited(Clock::time_point now) {
+milliseconds Deadline::waited(Time now) {
   if (!waiting_since_) {
     waiting_since_ = now;
   } else if (now - checked_ > kAbsence) {
@@ -66,17 +69,24 @@ milliseconds Deadline::waited(Clock::time_point now) {
   return std::chrono::duration_cast<milliseconds>(now - *waiting_since_);
 }
 
-void Deadline::check_interruption(Clock::time_point now) {
-  if (!world_.interrupted || now < next_interruption_check_) return;
-  next_interruption_check_ = now + kInterruptionPeriod;
-  if (world_.interrupted()) throw world_.interruption();
+void Deadline::check_interruption() {
+  if (!world_.interrupted || parts_.clock->now() < next_interruption_check_) return;
+  next_interruption_check_ = parts_.clock->now() + kInterruptionPeriod;
+  if (world_.interrupted()) throw interruption();
 }
 
-milliseconds Deadline::check_peers(Clock::time_point now, Clock::duration idle) {
-  check_interruption(now);
-  if (idle >= kLastWords && world_.detector->has_failure()) throw world_.detector->failure();
+Error Deadline::interruption() const {
+  return {Errc::peer_aborted, world_.name({world_.rank}) + " was interrupted", {world_.rank}};
+}
+
+milliseconds Deadline::check_peers(Time now, Time::duration idle) {
+  check_interruption();
+  if (parts_.detector->has_failure()) {
+    if (!failed_since_) failed_since_ = now;
+    if (idle >= kLastWords || now - *failed_since_ >= kLongestLastWords) throw parts_.detector->failure();
+  }
   const milliseconds so_far = waited(now);
-  if (const auto ranks = idle >= kLastWords ? world_.transport->lost() : std::vector<int>(); !ranks.empty()) {
+  if (const auto ranks = idle >= kLastWords ? parts_.transport->lost() : std::vector<int>(); !ranks.empty()) {
     if (!lost_since_) lost_since_ = now;
     if (now - *lost_since_ >= kUnexplained) {
       throw Error(Errc::peer_failed,
@@ -88,37 +98,37 @@ milliseconds Deadline::check_peers(Clock::time_point now, Clock::duration idle) 
 
   const std::optional<Error> missing = find_missing(now, so_far < timeout_ ? limit : timeout_);
   if (!missing) return 5ms;
-  if (so_far >= timeout_) throw world_.detector->has_failure() ? world_.detector->failure() : *missing;
+  if (so_far >= timeout_) throw parts_.detector->has_failure() ? parts_.detector->failure() : *missing;
   has_warned_ = true;
   if (is_first_waiting_)
     world_.warn(fmt::format("{}: {}. It times out after {}", title(), missing->what(), seconds(timeout_)));
   return 5ms;
 }
 
-void Deadline::check_device(Clock::time_point now) {
-  check_interruption(now);
-  if (world_.detector && world_.detector->has_failure() && waited(now) > kUnexplained) throw world_.detector->failure();
+void Deadline::check_device(Time now) {
+  check_interruption();
+  if (parts_.detector && parts_.detector->has_failure() && waited(now) > kUnexplained) throw parts_.detector->failure();
   if (waited(now) < timeout_) return;
   throw Error(Errc::timeout,
               fmt::format("the stream of {} is still busy after {}", world_.name({world_.rank}), seconds(timeout_)),
               {world_.rank});
 }
 
-std::optional<Error> Deadline::find_missing(Clock::time_point now, milliseconds after) {
+std::optional<Error> Deadline::find_missing(Time now, milliseconds after) {
   const milliseconds patience = time_to_answer(world_.size);
   if (!asked_) {
     asked_ = now;
     has_asked_twice_ = false;
-    world_.detector->ask();
+    parts_.detector->ask();
   } else if (now - *asked_ > kSecondQuestion && !std::exchange(has_asked_twice_, true)) {
-    world_.detector->ask();
+    parts_.detector->ask();
   }
   std::vector<int> silent;
   std::vector<int> late;
   std::vector<int> busy;
   is_first_waiting_ = true;
   const std::uint64_t mine = calls_[current_].number + 1;
-  const auto statuses = world_.detector->statuses(*asked_);
+  const auto statuses = parts_.detector->statuses(*asked_);
   for (int rank = 0; rank < world_.size; ++rank) {
     const auto& status = statuses[rank];
     if (rank == world_.rank || (status && status->entered > mine)) continue;
@@ -131,11 +141,11 @@ std::optional<Error> Deadline::find_missing(Clock::time_point now, milliseconds 
     }
   }
   if (!silent.empty() && now - *asked_ < patience) return std::nullopt;
-  if (!silent.empty() && world_.detector->has_lost_a_rank()) {
+  if (!silent.empty() && parts_.detector->has_lost_a_rank()) {
     // Ranks that have finished this call and left are silent too, but nobody awaits them. A rank that awaits none of
     // the silent lets those that do speak first.
     std::vector<int> awaited;
-    std::ranges::set_intersection(silent, world_.transport->awaited(), std::back_inserter(awaited));
+    std::ranges::set_intersection(silent, parts_.transport->awaited(), std::back_inserter(awaited));
     if (awaited.empty() && now - *asked_ < 2 * patience) return std::nullopt;
     if (!awaited.empty()) silent = awaited;
   }
@@ -158,7 +168,7 @@ std::optional<Error> Deadline::find_missing(Clock::time_point now, milliseconds 
   if (ranks.empty())
     blame(busy, "{} has arrived, but is still busy after {}", "{} have arrived, but are still busy after {}");
   if (ranks.empty()) {
-    blame(world_.transport->awaited(),
+    blame(parts_.transport->awaited(),
           "all ranks have arrived, but the data of {} has not after {}; check the network and UCX_NET_DEVICES",
           "all ranks have arrived, but the data of {} has not after {}; check the network and UCX_NET_DEVICES");
   }

@@ -1,11 +1,10 @@
 #include "runtime/core/group.hpp"
 
 #include <fmt/format.h>
-#include <sched.h>
 
 #include <algorithm>
 
-#include "transports/shm/mapped_transport.hpp"
+#include "transports/shm/shm_transport.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -14,8 +13,8 @@ using namespace std::chrono_literals;
 using Progress = Transport::Progress;
 
 constexpr int kSpins = 200;
-// An eager message in mapped memory is written once and read where it lies, so far more can ride there.
-constexpr std::size_t kMappedEagerFactor = 16;
+// An eager message in shared memory is written once and read where it lies, so it may be far larger.
+constexpr std::size_t kShmEagerFactor = 16;
 constexpr auto kYieldFor = 1ms;
 // A wait sleeps for half of this at most. In a longer turn the process has not been running, and others wait for it.
 constexpr std::chrono::nanoseconds kLongestTurn = 100ms;
@@ -27,51 +26,51 @@ void concatenate(ByteView left, ByteView right, ByteWriter& out) {
   out.append(right);
 }
 
-Group::Group(World world)
-    : world_(std::move(world)),
+Group::Group(GroupParts parts)
+    : parts_(std::move(parts)),
       direct_(static_cast<std::uint64_t>(size()) <= std::min<std::uint64_t>(settings().direct_ranks, kMaxDirectRanks)),
       eager_bytes_(settings().eager_bytes),
-      spins_(world_.is_crowded ? 1 : kSpins),
+      spins_(world().is_crowded ? 1 : kSpins),
       levels_(tree_levels(rank(), size())) {
-  deadline_.start(0, "", "", world_.settings.connect_timeout);
+  deadline_.start(0, "", "", world().settings.connect_timeout);
   try {
     // Twice, as a peer that has all its messages may still owe an answer to a link that is being set up beside them.
     synchronise();
     synchronise();
-    map_memory();
+    try_shm();
   } catch (const Error& error) {
     abandon(error);
     throw Error(error.code() == Errc::timeout ? Errc::bootstrap : error.code(),
                 fmt::format("connect: {}", error.what()), error.ranks());
   }
+  is_shm_ = parts_.transport && parts_.transport->is_shm();
+  if (is_shm_ && direct_)
+    eager_bytes_ = std::min(eager_bytes_, SIZE_MAX / kShmEagerFactor) * kShmEagerFactor / (size() - 1);
   deadline_.finish();
   totals_ = {};
 }
 
-/// Moves to mapped memory if every rank can reach every other's. Otherwise all stay with messages.
-void Group::map_memory() {
-  if (size() == 1 || !world_.ucx_options().single_host || static_cast<std::uint64_t>(size()) > settings().mapped_ranks)
-    return;
-  const Transport::Mapping mine = map_mailboxes(*world_.transport, size());
+/// Moves to shared memory if every rank can reach every other's. Otherwise all stay with messages.
+void Group::try_shm() {
+  if (size() == 1 || !world().is_one_host() || static_cast<std::uint64_t>(size()) > settings().mapped_ranks) return;
+  const Transport::Mapping mine = map_mailboxes(*parts_.transport, size());
   const std::vector<ByteView> keys = share(mine.key);
   std::vector<std::byte*> mailboxes;
   mailboxes.reserve(size());
   for (int peer = 0; peer < size(); ++peer) {
     mailboxes.push_back(peer == rank()       ? mine.data
                         : keys[peer].empty() ? nullptr
-                                             : world_.transport->attach(peer, keys[peer]));
+                                             : parts_.transport->attach(peer, keys[peer]));
   }
   const std::vector<ByteView> troubles = share(bytes_of(std::ranges::count(mailboxes, nullptr) == 0 ? "" : "unmapped"));
   if (!std::ranges::all_of(troubles, &ByteView::empty)) return;
-  world_.transport = make_mapped_transport(std::move(world_.transport), rank(), mailboxes);
-  is_mapped_ = true;
-  if (direct_) eager_bytes_ = std::min(eager_bytes_, SIZE_MAX / kMappedEagerFactor) * kMappedEagerFactor / (size() - 1);
+  parts_.transport = make_shm_transport(std::move(parts_.transport), rank(), mailboxes);
 }
 
 Stats Group::stats() const {
   Stats stats = totals_;
   for (int peer = 0; peer < size(); ++peer)
-    stats.paths.push_back(peer == rank() ? "self" : world_.transport->path(peer));
+    stats.paths.push_back(peer == rank() ? "self" : parts_.transport->path(peer));
   return stats;
 }
 
@@ -80,7 +79,7 @@ void Group::post_eager(ByteView message) {
   messages_[rank()] = message;
   totals_.messages_sent += size() - 1;
   totals_.bytes_sent += (size() - 1) * message.size();
-  if (world_.transport) world_.transport->swap_eager(rank(), message, std::span(messages_).first(size()));
+  if (parts_.transport) parts_.transport->swap_eager(rank(), message, std::span(messages_).first(size()));
 }
 
 std::span<const ByteView> Group::await_eager() {
@@ -99,7 +98,7 @@ std::span<const ByteView> Group::combine(ByteView message, const Merge& merge) {
     const Level& level = levels_[i];
     ByteView theirs;
     if (level.paired) send_eager(level.source, message);
-    world_.transport->fetch_eager(level.source, theirs);
+    parts_.transport->fetch_eager(level.source, theirs);
     wait();
     totals_.bytes_received += theirs.size();
     if (!level.forward_to.empty()) {
@@ -127,75 +126,79 @@ std::vector<ByteView> Group::share(ByteView bytes) {
   return all;
 }
 
+void Group::synchronise() {
+  combine(bytes_of("."), [](ByteView left, ByteView /*right*/, ByteWriter& out) { out.append(left); });
+}
+
 void Group::send_eager(int peer, ByteView message) {
   ++totals_.messages_sent;
   totals_.bytes_sent += message.size();
-  world_.transport->send_eager(peer, message);
+  parts_.transport->send_eager(peer, message);
 }
 
 void Group::send(int peer, std::span<const ByteView> parts) {
   ++totals_.messages_sent;
   for (const ByteView part : parts) totals_.bytes_sent += part.size();
-  world_.transport->send(peer, parts);
+  parts_.transport->send(peer, parts);
 }
 
 void Group::receive(int peer, std::span<std::byte> into, std::shared_ptr<const void> owner) {
   totals_.bytes_received += into.size();
-  reads_peer_memory_ = !is_mapped_;
-  world_.transport->receive(peer, into, std::move(owner));
+  reads_peer_memory_ = !is_shm_;
+  parts_.transport->receive(peer, into, std::move(owner));
 }
 
 void Group::fetch(int peer, std::size_t size, ByteView& view) {
   totals_.bytes_received += size;
-  reads_peer_memory_ = !is_mapped_;
-  world_.transport->fetch(peer, size, view);
+  reads_peer_memory_ = !is_shm_;
+  parts_.transport->fetch(peer, size, view);
 }
 
 void Group::wait() {
-  if (!world_.transport) return;
+  if (!parts_.transport) return;
   ++totals_.rounds;
   int spins = 0;
-  while (spins < spins_ && world_.transport->progress() != Progress::done) ++spins;
+  while (spins < spins_ && parts_.transport->progress() != Progress::done) ++spins;
   if (spins == spins_) wait_slowly();
   // Such a read succeeds even after the peer's call has thrown, and gives whatever lies there by then.
-  if (std::exchange(reads_peer_memory_, false) && world_.detector && world_.detector->has_withdrawal())
-    throw world_.detector->failure();
+  if (std::exchange(reads_peer_memory_, false) && parts_.detector && parts_.detector->has_withdrawal())
+    throw parts_.detector->failure();
 }
 
 void Group::wait_slowly() {
-  Transport& transport = *world_.transport;
-  world_.detector->set_waiting(true);
-  Clock::time_point last_move = Clock::now();
+  Transport& transport = *parts_.transport;
+  parts_.detector->set_waiting(true);
+  Time last_move = clock().now();
   bool was_idle = true;
-  auto count_turn = [&, last_turn = last_move](Clock::time_point now) mutable {
+  auto count_turn = [&, last_turn = last_move](Time now) mutable {
     if (was_idle) totals_.waited += std::min(now - last_turn, kLongestTurn);
     last_turn = now;
   };
   for (Progress progress = transport.progress(); progress != Progress::done; progress = transport.progress()) {
-    const Clock::time_point now = Clock::now();
+    const Time now = clock().now();
     count_turn(now);
     if (progress == Progress::moving || (other_transport_ != nullptr && other_transport_->serve())) {
       last_move = now;
       deadline_.check_peers(now, {});
     } else if (now - last_move < kYieldFor) {
-      sched_yield();  // the peer may be waiting for this very core
+      clock().yield();  // the peer may be waiting for this very core
     } else {
       const std::chrono::milliseconds limit = deadline_.check_peers(now, now - last_move);
       transport.sleep(other_transport_ != nullptr ? std::min(limit, 1ms) : limit);
     }
     was_idle = progress == Progress::idle;
   }
-  count_turn(Clock::now());
-  world_.detector->set_waiting(false);
+  count_turn(clock().now());
+  parts_.detector->set_waiting(false);
 }
 
 void Group::wait_until(const Condition& done) {
-  poll_until(done, [this](Clock::time_point now) { deadline_.check_device(now); });
+  poll_until(done, [this](Time now) { deadline_.check_device(now); });
 }
 
 void Group::abandon(const Error& why) noexcept {
-  if (world_.detector) world_.detector->leave(why);
-  if (world_.transport) world_.transport->abandon();
+  if (parts_.detector) parts_.detector->leave(why);
+  if (parts_.transport) parts_.transport->abandon();
 }
 
 }  // namespace dictcomm::detail

@@ -10,7 +10,6 @@
 #include "base/waiting.hpp"
 #include "runtime/core/deadline.hpp"
 #include "runtime/core/schedule.hpp"
-#include "runtime/core/world.hpp"
 
 namespace dictcomm::detail {
 
@@ -19,29 +18,36 @@ inline constexpr int kMaxDirectRanks = 8;
 /// Appends to `out` one message that stands for two neighbouring blocks of ranks.
 using Merge = std::function<void(ByteView left, ByteView right, ByteWriter& out)>;
 
-/// The transport as collectives use it: in counted rounds that end by a deadline.
+/// All that a collective sees of the other ranks: messages in counted rounds that end by a deadline. Its transport,
+/// clock and failure detector are passed in.
 class Group {
  public:
   /// Returns once this rank's links to its partners work.
-  explicit Group(World world);
+  explicit Group(GroupParts parts);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
 
-  const World& world() const { return world_; }
-  int rank() const { return world_.rank; }
-  int size() const { return world_.size; }
-  const SharedSettings& settings() const { return world_.settings.shared; }
+  const World& world() const { return parts_.world; }
+  /// These two are null in a world of one.
+  Transport* transport() const { return parts_.transport.get(); }
+  FailureDetector* detector() const { return parts_.detector.get(); }
+  TimeSource& clock() const { return *parts_.clock; }
+
+  int rank() const { return world().rank; }
+  int size() const { return world().size; }
+  const SharedSettings& settings() const { return world().settings.shared; }
   /// Whether combine() takes one round, in which every rank hears from every other.
   bool is_direct() const { return direct_; }
   /// The most bytes of host data that are better sent to all with an eager message than in rounds of their own.
   std::size_t eager_bytes() const { return eager_bytes_; }
   /// The largest message that fetch() is at its best with.
-  std::size_t best_fetch_bytes() const { return world_.transport ? world_.transport->best_fetch_bytes() : SIZE_MAX; }
+  std::size_t best_fetch_bytes() const { return parts_.transport ? parts_.transport->best_fetch_bytes() : SIZE_MAX; }
   /// This rank's own limits, where settings() has the smallest of all ranks'.
-  std::uint64_t own_max_bytes() const { return world_.settings.own_max_bytes; }
-  std::uint64_t own_max_entries() const { return world_.settings.own_max_entries; }
-  void warn(std::string_view text) const { world_.warn(text); }
-  bool is_mapped() const { return is_mapped_; }
+  std::uint64_t own_max_bytes() const { return world().settings.own_max_bytes; }
+  std::uint64_t own_max_entries() const { return world().settings.own_max_entries; }
+  void warn(std::string_view text) const { world().warn(text); }
+  /// Whether messages are copies in shared memory. Otherwise UCX may read a large one from where its sender keeps it.
+  bool is_mapped() const { return is_shm_; }
   Stats& totals() { return totals_; }
   Stats stats() const;
 
@@ -57,7 +63,8 @@ class Group {
   std::span<const ByteView> await_eager();
   /// Every rank's bytes, which may be none, in rank order. They last as those of combine() do.
   std::vector<ByteView> share(ByteView bytes);
-  void synchronise() { share({}); }
+  /// Returns once all ranks have come this far.
+  void synchronise();
 
   // One round is any number of these, then wait(). Transport has their meanings.
   void send(int peer, std::span<const ByteView> parts);
@@ -74,22 +81,20 @@ class Group {
   void serve_too(Transport* other) { other_transport_ = other; }
   /// Ends the life of the views of earlier rounds.
   void release() {
-    if (world_.transport) world_.transport->release();
+    if (parts_.transport) parts_.transport->release();
   }
   /// Tells the other ranks why this one makes no more calls, and drops all links.
   void abandon(const Error& why) noexcept;
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  void map_memory();
+  void try_shm();
   void send_eager(int peer, ByteView message);
   void wait_slowly();
 
-  World world_;
-  Deadline deadline_{world_};
+  GroupParts parts_;
+  Deadline deadline_{parts_};
   bool direct_;
-  bool is_mapped_ = false;
+  bool is_shm_ = false;
   std::size_t eager_bytes_;
   int spins_;
   bool reads_peer_memory_ = false;  // in this round, UCX may take data straight from where a peer's program keeps it

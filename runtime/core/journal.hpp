@@ -33,7 +33,7 @@ class Journal {
   /// For a communicator that is split off this one.
   std::unique_ptr<Journal> for_group(int color) const;
 
-  /// To be called before the ranks' last exchange in connect().
+  /// To be called before the ranks' last exchange in connect(), which is that of a new Group.
   void placed(int rank, int local_rank);
   void connected(const World& world, const Stats& stats);
   void begin(const Stats& totals);

@@ -54,13 +54,13 @@ void Staging::map_outboxes() {
   };
   Transport::Mapping mine;
   if (gpu_ != nullptr && std::ranges::count(world.hosts, world.hosts[world.rank]) > 1)
-    mine = world.transport->map(box_bytes_);
+    mine = group_.transport()->map(box_bytes_);
   outbox_ = pin(mine.data);
   const std::vector<ByteView> keys = group_.share(outbox_ != nullptr ? ByteView(mine.key) : ByteView());
   ByteWriter attached;
   for (int peer = 0; peer < world.size; ++peer) {
     if (is_neighbour(peer) && !keys[peer].empty())
-      peer_outboxes_[peer] = pin(world.transport->attach(peer, keys[peer]));
+      peer_outboxes_[peer] = pin(group_.transport()->attach(peer, keys[peer]));
     if (peer_outboxes_[peer] != nullptr) attached.put(peer);
   }
   int peer = 0;

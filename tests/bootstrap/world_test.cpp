@@ -1,5 +1,5 @@
 // What connect() and split() settle, seen from inside the library.
-#include "runtime/core/world.hpp"
+#include "runtime/connect.hpp"
 
 #include <sched.h>
 #include <sys/socket.h>
@@ -43,7 +43,7 @@ void expect_crowding(const std::vector<int>& core_of_rank, bool is_crowded) {
     CPU_ZERO(&set);
     CPU_SET(core_of_rank[*config.rank], &set);
     ASSERT_EQ(sched_setaffinity(0, sizeof set, &set), 0);
-    EXPECT_EQ(detail::connect_world(config).is_crowded, is_crowded);
+    EXPECT_EQ(detail::connect_world(config).world.is_crowded, is_crowded);
   });
 }
 

@@ -1,8 +1,9 @@
 // The control links alone, with ranks as threads of one process, so that ThreadSanitizer sees all sides.
-#include "transports/membership/failure_detector.hpp"
+#include "transports/membership/socket_detector.hpp"
 
 #include <barrier>
 #include <functional>
+#include <thread>
 
 #include <gtest/gtest.h>
 
@@ -13,40 +14,31 @@ using namespace std::chrono_literals;
 
 constexpr int kRanks = 6;
 
+using Detector = std::unique_ptr<FailureDetector>;
+
 struct Table {
   std::barrier<> all{kRanks};
   std::vector<Bytes> parts{kRanks};
-};
 
-class ThreadBootstrap final : public Bootstrap {
- public:
-  ThreadBootstrap(Table& table, int rank) : table_(table), rank_(rank) {}
-  int rank() const override { return rank_; }
-  int size() const override { return kRanks; }
-  std::vector<Bytes> all_gather(std::span<const std::byte> mine) override {
-    table_.parts[rank_].assign(mine.begin(), mine.end());
-    table_.all.arrive_and_wait();
-    std::vector<Bytes> parts = table_.parts;
-    table_.all.arrive_and_wait();
-    return parts;
+  std::vector<Bytes> all_gather(int rank, ByteView mine) {
+    parts[rank].assign(mine.begin(), mine.end());
+    all.arrive_and_wait();
+    std::vector<Bytes> copy = parts;
+    all.arrive_and_wait();
+    return copy;
   }
-
- private:
-  Table& table_;
-  int rank_;
 };
 
 /// Each rank has completed call 1 when `body` starts. Its last argument waits for all ranks.
-void with_watches(const std::function<void(int, std::optional<FailureDetector>&, const std::function<void()>&)>& body) {
+void with_detectors(const std::function<void(int, Detector&, const std::function<void()>&)>& body) {
   Table table;
-  std::vector<std::string> names(kRanks);
-  for (int rank = 0; rank < kRanks; ++rank) names[rank] = "rank " + std::to_string(rank);
+  const RankNames names{std::vector<std::string>(kRanks, "a thread")};
   std::vector<std::jthread> threads(kRanks);
   for (int rank = 0; rank < kRanks; ++rank) {
     threads[rank] = std::jthread([&, rank] {
-      ThreadBootstrap bootstrap(table, rank);
-      std::optional<FailureDetector> detector(std::in_place, bootstrap, std::vector<int>(kRanks), names,
-                                              FailureDetector::Clock::now() + 30s);
+      const auto all_gather = [&](ByteView mine) { return table.all_gather(rank, mine); };
+      Detector detector =
+          make_socket_detector({rank, std::vector<int>(kRanks), names, all_gather, real_time().now() + 30s}, {});
       detector->complete(1);
       body(rank, detector, [&table] { table.all.arrive_and_wait(); });
     });
@@ -58,7 +50,7 @@ bool soon(const std::function<bool()>& condition) {
   return condition();
 }
 
-void expect_failure(const FailureDetector& detector, Errc code, int rank, const std::string& words) {
+void expect_failure(FailureDetector& detector, Errc code, int rank, const std::string& words) {
   ASSERT_TRUE(soon([&] { return detector.has_failure(); }));
   const Error error = detector.failure();
   EXPECT_EQ(error.code(), code);
@@ -67,7 +59,7 @@ void expect_failure(const FailureDetector& detector, Errc code, int rank, const 
 }
 
 TEST(FailureDetector, AGoodbyeFailsOnlyLaterCalls) {
-  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& meet) {
+  with_detectors([](int rank, Detector& detector, const auto& meet) {
     detector->enter(2);
     if (rank == 0) {
       detector->complete(2);
@@ -84,7 +76,7 @@ TEST(FailureDetector, AGoodbyeFailsOnlyLaterCalls) {
 }
 
 TEST(FailureDetector, TheFirstCauseArrivesBeforeItsConsequences) {
-  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& /*meet*/) {
+  with_detectors([](int rank, Detector& detector, const auto& /*meet*/) {
     if (rank == 4) return detector->leave(Error(Errc::peer_aborted, "bad batch", {4}));
     detector->enter(2);
     expect_failure(*detector, Errc::peer_aborted, 4, "bad batch");
@@ -92,7 +84,7 @@ TEST(FailureDetector, TheFirstCauseArrivesBeforeItsConsequences) {
 }
 
 TEST(FailureDetector, AllHearOfARankThatGivesUpInsideACall) {
-  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& meet) {
+  with_detectors([](int rank, Detector& detector, const auto& meet) {
     detector->enter(2);
     if (rank == 1) detector->leave(Error(Errc::timeout, "too slow", {5}));
     EXPECT_TRUE(soon([&] { return detector->has_withdrawal(); }));
@@ -102,10 +94,10 @@ TEST(FailureDetector, AllHearOfARankThatGivesUpInsideACall) {
 }
 
 TEST(FailureDetector, AllMayAskAtOnceWhereTheOthersAre) {
-  with_watches([](int rank, std::optional<FailureDetector>& detector, const auto& meet) {
+  with_detectors([](int rank, Detector& detector, const auto& meet) {
     detector->enter(10 + rank);
     detector->set_waiting(rank % 2 == 0);
-    const auto asked = FailureDetector::Clock::now();
+    const auto asked = real_time().now();
     meet();
     detector->ask();
     for (int peer = 0; peer < kRanks; ++peer) {
@@ -120,7 +112,7 @@ TEST(FailureDetector, AllMayAskAtOnceWhereTheOthersAre) {
 }
 
 TEST(FailureDetector, TwoThreadsMayLeaveAtOnce) {
-  with_watches([](int rank, std::optional<FailureDetector>& detector, const std::function<void()>& all) {
+  with_detectors([](int rank, Detector& detector, const std::function<void()>& all) {
     const auto leave = [&detector, rank] { detector->leave(Error(Errc::peer_aborted, "gone", {rank})); };
     if (rank == 0) {
       const std::jthread other(leave);

@@ -39,6 +39,7 @@ class Peer final : public detail::Transport {
   }
   void fetch_eager(int /*peer*/, ByteView& view) override { view = next(true); }
 
+  std::unique_ptr<Transport> branch() override { return nullptr; }
   Bytes address() const override { return {}; }
   void set_peers(int /*rank*/, std::vector<Bytes> /*addresses*/) override {}
   std::size_t best_fetch_bytes() const override { return 256; }
@@ -110,15 +111,14 @@ Bytes play(unsigned choice, std::optional<ByteReader> script) {
   world.size = 2;
   world.rank = (choice & kSecondRank) != 0 ? 1 : 0;
   world.hosts = {0, 1};
-  world.processes = {"one", "other"};
+  world.name = detail::RankNames(std::vector<std::string>{"one", "other"});
   world.warn = [](std::string_view /*warning*/) {};
-  world.transport = std::move(transport);
   world.settings.own_max_bytes = world.settings.shared.max_bytes = 1 << 16;
   world.settings.own_max_entries = world.settings.shared.max_entries = 1 << 10;
   world.settings.shared.chunk_bytes = 256;
   if ((choice & kNothingRides) != 0) world.settings.shared.eager_bytes = 0;
   if ((choice & kAlongTheTree) != 0) world.settings.shared.direct_ranks = 1;
-  detail::Group group(std::move(world));
+  detail::Group group({std::move(world), std::move(transport)});
   peer.recording.clear();
   peer.script = script;
   try {

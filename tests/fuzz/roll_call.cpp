@@ -39,7 +39,8 @@ void run(ByteView input) {
     require(roll.count() == count, "the count is not that of the ranks accounted for");
   }
   std::ranges::sort(dead);
-  require(roll.failure(std::vector<std::string>(size)).ranks() == dead, "the error does not name the dead");
+  require(roll.failure(detail::RankNames(std::vector<std::string>(size))).ranks() == dead,
+          "the error does not name the dead");
 }
 
 std::vector<Bytes> seeds() {

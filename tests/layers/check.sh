@@ -16,7 +16,7 @@ transports/membership/    base/ transports/bootstrap/
 transports/shm/           base/ transports/transport.hpp
 transports/ucx/           base/ transports/transport.hpp transports/bootstrap/
 transports/               base/ transports/transport.hpp transports/shm/ transports/ucx/
-runtime/core/             base/ serialization/ transports/transport.hpp transports/bootstrap/ transports/membership/
+runtime/core/             base/ serialization/ transports/transport.hpp transports/membership/
 runtime/core/             transports/shm/ transports/ucx/ transports/
 runtime/device/           base/ serialization/ transports/transport.hpp transports/cuda/ transports/ucx/ runtime/core/
 runtime/collectives/      base/ serialization/ runtime/core/ runtime/device/

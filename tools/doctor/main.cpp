@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "runtime/connect.hpp"
 #include "tools/doctor/advice.hpp"
 #include "tools/doctor/examine.hpp"
 #include "tools/doctor/output.hpp"

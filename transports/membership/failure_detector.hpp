@@ -1,41 +1,50 @@
 #pragma once
 #include <atomic>
-#include <chrono>
-#include <condition_variable>
 #include <cstdint>
-#include <list>
+#include <functional>
+#include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
-#include <thread>
 #include <vector>
 
-#include "transports/bootstrap/bootstrap.hpp"
-#include "transports/membership/link.hpp"
+#include <dictcomm/bytes.hpp>
+
+#include "base/clock.hpp"
 #include "transports/membership/roll_call.hpp"
 
 namespace dictcomm::detail {
 
+/// The ranks of a group that is being formed.
+struct Roster {
+  int rank;
+  std::vector<int> hosts;  ///< a number for each rank, equal for those that share a host
+  RankNames names;
+  /// What each rank passed, in rank order. All ranks call it equally often.
+  std::function<std::vector<Bytes>(ByteView mine)> all_gather;
+  Time deadline;
+};
+
 /// Tells a rank that another has died, aborted or left, and which ranks are holding a call up.
 ///
-/// Each rank keeps sockets to those a power of two away, and one quiet thread passes news along them, so no rank is
-/// special. The end of a socket is a death: the kernel reports it for a killed process too, reaped or not. A rank
-/// passes on what it has heard before it leaves, so the first cause always arrives before its consequences.
+/// Each rank has links to those a power of two away, and passes news along them, so no rank is special. The end of a
+/// link is a death. A rank passes on what it has heard before it leaves, so the first cause always arrives before its
+/// consequences.
 ///
 /// Deaths come in groups, and a dead rank's neighbours may be dead too. So the first starts a roll call, in which each
 /// survivor dials its way past the dead that follow it. No rank reports a death, or leaves, before that has ended.
+///
+/// This class is the protocol, and does no I/O. A subclass drives it: over sockets, or over a simulated network.
 class FailureDetector {
  public:
-  using Clock = std::chrono::steady_clock;
-
-  /// All ranks call this together. `names` are such as "rank 2 (node-b, pid 4711)". Throws `bootstrap`, or the error of
-  /// a rank that is already gone.
-  FailureDetector(Bootstrap& bootstrap, const std::vector<int>& hosts, std::vector<std::string> names,
-                  Clock::time_point deadline);
   FailureDetector(const FailureDetector&) = delete;
   FailureDetector& operator=(const FailureDetector&) = delete;
-  /// Says goodbye, unless leave() has been called. So does exit().
-  ~FailureDetector();
+  /// A subclass says goodbye here, unless leave() has been called.
+  virtual ~FailureDetector() = default;
+
+  /// A detector of the same kind for some of these ranks, who all call this together. It has links of its own, so that
+  /// the groups do not fail together. Throws `bootstrap`, or the error of a rank that is already gone.
+  virtual std::unique_ptr<FailureDetector> branch(const Roster& roster) const = 0;
 
   // Calls are numbered from 1, and connecting is the first.
   void enter(std::uint64_t call) { entered_.store(call, std::memory_order_relaxed); }
@@ -47,82 +56,91 @@ class FailureDetector {
     return entered_.load(std::memory_order_relaxed) > last_possible_.load(std::memory_order_relaxed);
   }
   /// After a death it waits for the roll call, which takes a second at most, and names all the dead.
-  Error failure() const;
+  Error failure();
   /// Whether any rank has gone, for whatever reason.
   bool has_lost_a_rank() const { return last_possible_ != UINT64_MAX; }
   /// Whether a rank has given up in the middle of the current call, by all the news that has reached this process.
-  bool has_withdrawal() const;
+  bool has_withdrawal();
 
   /// Fails every rank's calls beyond those that this one has completed, and hangs up. Only the first call counts,
   /// and one from another thread meanwhile waits for it.
-  void leave(const Error& why) noexcept;
+  virtual void leave(const Error& why) noexcept = 0;
+  void say_goodbye() noexcept;
 
   /// Asks all ranks where they are. statuses() has the answers so far to a question put at `asked`, without this
   /// rank's.
   void ask();
-  std::vector<std::optional<control::Status>> statuses(Clock::time_point asked) const;
+  std::vector<std::optional<control::Status>> statuses(Time asked) const;
 
- private:
-  friend struct FailureDetectors;
-  struct Neighbour {
-    control::Link link;
-    int rank = -1;         // unknown until its hello
-    bool is_open = false;  // welcomed on both sides
-    Clock::time_point since = Clock::now();
-  };
-  struct Answer {
-    std::optional<control::Status> status;
-    Clock::time_point time;
-  };
+ protected:
+  using Lock = std::unique_lock<std::mutex>;
+  enum class Reply { linked, gone, none };
 
-  void link_up(Bootstrap& bootstrap, Clock::time_point deadline);
-  void link_to(int peer, Clock::time_point deadline);
-  control::Dialled dial(int peer, std::chrono::milliseconds patience) const;
-  void say_goodbye() noexcept;
-  void hang_up(const Error& why) noexcept;
-  void serve();
+  FailureDetector(int rank, RankNames names, TimeSource& clock, std::mutex& mutex);
+
+  int rank() const { return rank_; }
+  const RankNames& names() const { return names_; }
+  /// The ranks that this one dials at the start.
+  std::vector<int> first_links() const;
+  /// Takes this rank's part in the roll call. It blocks, and takes the lock itself.
   void call_roll();
-  // These need the lock.
-  void adopt(int peer, control::Dialled dialled);
-  void await_roll_call(std::unique_lock<std::mutex>& lock) const;
-  void end_roll_call();
-  void accept_links();
-  bool read(Neighbour& neighbour);
-  bool handle(Neighbour& neighbour, const control::Message& message);
-  void open(Neighbour& neighbour);
+
+  // What a driver tells the protocol. All from here on runs under the lock.
+  Lock lock() const { return Lock(mutex_); }
+  /// All ranks have all their first links.
+  void set_linked() { is_linked_ = true; }
+  bool is_linked() const { return is_linked_; }
+  /// False if the neighbour has said farewell: its link is to be closed, and that is no death.
+  bool hear(int neighbour, const control::Message& message);
+  /// What a new link must be told first.
+  std::vector<control::Message> news() const;
+  /// Sends the last messages of leave().
+  void announce_leaving(Lock& lock, const Error& why);
   void spread(const control::Notice& notice);
   void spread(const control::Death& death);
+
+ private:
+  struct Answer {
+    control::Status status;
+    Time time;
+  };
+
+  // What the protocol asks of a driver. One that is given the lock lets go of it while it blocks.
+  virtual void send_to_neighbours(const control::Message& message) = 0;
+  virtual bool has_link_to(int peer) const = 0;
+  virtual Reply dial(Lock& lock, int peer, std::chrono::milliseconds patience) = 0;
+  /// Runs call_roll() beside the rank's program, and tells whether it could.
+  virtual bool start_roll_call() = 0;
+  /// Returns after notify(), at `until`, or for no reason.
+  virtual void wait(Lock& lock, Time until) = 0;
+  virtual void notify() = 0;
+  /// Returns once the messages that have reached this process have been heard.
+  virtual void catch_up(Lock& lock) = 0;
+
+  void await_roll_call(Lock& lock);
+  void end_roll_call();
   void spread(const control::Status& status);
   void spread(const control::Withdrawal& withdrawal);
   void spread_query();
   void flood(const control::Message& message);
-  void wake() const;
 
   const int rank_;
-  const std::vector<std::string> names_;
-  const std::vector<int> hosts_;
-  std::vector<Bytes> contacts_;  // fixed before any thread starts
-  control::Listener listener_;
-  FileDescriptor wakeup_;
+  const RankNames names_;
+  TimeSource& clock_;
+  std::mutex& mutex_;
   std::atomic<std::uint64_t> entered_ = 1;
   std::atomic<std::uint64_t> completed_ = 0;
   std::atomic<bool> waiting_ = false;
   std::atomic<std::uint64_t> last_possible_ = UINT64_MAX;
-  std::atomic<bool> is_exiting_ = false;  // exit() is using this object, perhaps on another thread
-  std::once_flag has_left_;
 
-  std::list<Neighbour> neighbours_;
-  bool is_linked_ = false;                // all ranks have all their first links
+  bool is_linked_ = false;
+  bool has_left_ = false;
   std::vector<control::Notice> notices_;  // in the order heard; each allows fewer calls than the one before
   std::uint64_t withdrawn_ = UINT64_MAX;  // the first call that a rank has given up
-  std::vector<Answer> answers_;
-  Clock::time_point queried_{};
-  std::optional<Clock::time_point> leaving_by_;
+  std::map<int, Answer> answers_;
+  Time queried_{};
   control::RollCall roll_;
-  Clock::time_point first_death_{};
-  mutable std::condition_variable roll_has_moved_;
-  std::thread roll_thread_;  // dialling blocks, and two ranks that dial each other must both go on answering
-  std::thread thread_;
+  Time first_death_{};
 };
 
 }  // namespace dictcomm::detail

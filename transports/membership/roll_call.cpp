@@ -49,12 +49,12 @@ std::optional<int> RollCall::successor() const {
   return std::nullopt;
 }
 
-Error RollCall::failure(std::span<const std::string> names) const {
+Error RollCall::failure(const RankNames& names) const {
   std::string text;
   std::vector<int> ranks;
   for (const auto& [rank, fate] : deaths_) {
     if (ranks.size() < kMostFatesShown) {
-      text += fmt::format("{}{} {}", ranks.empty() ? "" : "; ", names[rank],
+      text += fmt::format("{}{} {}", ranks.empty() ? "" : "; ", names({rank}),
                           fate.empty() ? "has died, or its connection was lost" : fate);
     }
     ranks.push_back(rank);

@@ -2,10 +2,10 @@
 #pragma once
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "transports/membership/messages.hpp"
+#include "transports/membership/rank_names.hpp"
 
 namespace dictcomm::detail::control {
 
@@ -29,7 +29,7 @@ class RollCall {
   /// The next rank of the ring that is not known to be dead. A count can only go round while each has a link to that.
   std::optional<int> successor() const;
   /// Names all the dead.
-  Error failure(std::span<const std::string> names) const;
+  Error failure(const RankNames& names) const;
 
  private:
   int rank_;

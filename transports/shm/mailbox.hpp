@@ -1,5 +1,5 @@
 #pragma once
-// The layout of a rank's mapped memory: a Doorbell, a Board, then a Mailbox for each peer.
+// The layout of a rank's shared memory: a Doorbell, its EagerSlots, then a Mailbox for each peer.
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>

@@ -103,12 +103,11 @@ ucs_status_t Worker::start(const UcxOptions& options, const std::string& unwante
 
 Worker::~Worker() {
   HeldLog ignored;  // of peers that left first, and of messages that a failed call never took
-  if (flush_ != nullptr) ucp_request_free(flush_);
   close_endpoints(0);
   // Closing leaves deferred work in UCX, each step of which may defer another. UCX 1.22 can corrupt the heap if it
   // is destroyed with some left, and progress does not count all of it.
   for (int turn = 0; turn < kDrainTurns; ++turn) ucp_worker_progress(handle());
-  for (ucp_mem_h memory : mapped_) ucp_mem_unmap(context_.get(), memory);
+  if (cuda_memory_ != nullptr) ucp_mem_unmap(context_.get(), cuda_memory_);
   worker_.reset();
   context_.reset();
 }
@@ -130,7 +129,7 @@ ucp_mem_h Worker::register_cuda_memory(std::span<std::byte> memory) {
   ucp_mem_attr_t attributes{};
   attributes.field_mask = UCP_MEM_ATTR_FIELD_MEM_TYPE;
   check(ucp_mem_map(context_.get(), &params, &registered), "register GPU memory");
-  mapped_.push_back(registered);
+  cuda_memory_ = registered;
   check(ucp_mem_query(registered, &attributes), "describe GPU memory");
   if (attributes.mem_type == UCS_MEMORY_TYPE_CUDA) return registered;
   throw Error(Errc::bootstrap, "UCX takes GPU memory for the host's: " + why_cuda_memory_is_unknown());
@@ -146,7 +145,8 @@ Bytes Worker::address() const {
   return address;
 }
 
-void Worker::set_peers(std::vector<Bytes> addresses) {
+void Worker::set_peers(int rank, std::vector<Bytes> addresses) {
+  rank_ = rank;
   for (Bytes& address : addresses) peers_.push_back({std::move(address)});
 }
 
@@ -169,19 +169,19 @@ void Worker::connect(int rank) {
 
 // Over TCP a send is complete once UCX has copied it, and the rest leaves only while this worker is progressed. Other
 // transports need nothing more of the sender, and a flush would cost them a round trip.
-bool Worker::flush() {
+bool Worker::flush(Holdings& holdings) {
   for (; !newly_connected_.empty(); newly_connected_.pop_back())
     uses_tcp_ = uses_tcp_ || transports(newly_connected_.back()).find("tcp") != std::string::npos;
   if (!uses_tcp_) return true;
-  if (flush_ == nullptr) {
+  if (holdings.flush == nullptr) {
     ucp_request_param_t params;
     params.op_attr_mask = 0;
     void* const request = ucp_worker_flush_nbx(handle(), &params);
     if (!UCS_PTR_IS_PTR(request)) return true;
-    flush_ = request;
+    holdings.flush = request;
   }
-  if (ucp_request_check_status(flush_) == UCS_INPROGRESS) return false;
-  ucp_request_free(std::exchange(flush_, nullptr));
+  if (ucp_request_check_status(holdings.flush) == UCS_INPROGRESS) return false;
+  ucp_request_free(std::exchange(holdings.flush, nullptr));
   return true;
 }
 
@@ -212,7 +212,7 @@ std::string Worker::transports(int rank) const {
 }
 
 // A key is the memory's address in its owner, then UCX's packed key.
-Transport::Mapping Worker::map(std::size_t size) {
+Transport::Mapping Worker::map(std::size_t size, Holdings& holdings) {
   HeldLog ignored;  // the caller does without
   ucp_mem_map_params_t params{};
   params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS;
@@ -220,7 +220,7 @@ Transport::Mapping Worker::map(std::size_t size) {
   params.flags = UCP_MEM_MAP_ALLOCATE;
   ucp_mem_h memory = nullptr;
   if (ucp_mem_map(context_.get(), &params, &memory) != UCS_OK) return {};
-  mapped_.push_back(memory);
+  holdings.mapped.push_back(memory);
   ucp_mem_attr_t attributes{};
   attributes.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS;
   void* packed = nullptr;
@@ -234,38 +234,64 @@ Transport::Mapping Worker::map(std::size_t size) {
   return {static_cast<std::byte*>(attributes.address), Bytes(key.view().begin(), key.view().end())};
 }
 
-std::byte* Worker::attach(int rank, ByteView key) {
+std::byte* Worker::attach(int rank, ByteView key, Holdings& holdings) {
   HeldLog ignored;  // the caller does without
   ByteReader reader(key);
   const auto address = reader.get<std::uint64_t>();
   ucp_ep_h peer = endpoint(rank);
   ucp_rkey_h unpacked = nullptr;
   if (peer == nullptr || ucp_ep_rkey_unpack(peer, reader.rest().data(), &unpacked) != UCS_OK) return nullptr;
-  attached_.push_back(unpacked);
+  holdings.attached.push_back(unpacked);
   void* data = nullptr;
   return ucp_rkey_ptr(unpacked, address, &data) == UCS_OK ? static_cast<std::byte*>(data) : nullptr;
 }
 
-void Worker::sleep(std::chrono::milliseconds limit) {
+void Worker::give_back(Holdings& holdings) noexcept {
+  HeldLog ignored;
+  if (holdings.flush != nullptr) ucp_request_free(holdings.flush);
+  for (ucp_rkey_h key : holdings.attached) ucp_rkey_destroy(key);
+  for (ucp_mem_h memory : holdings.mapped) ucp_mem_unmap(context_.get(), memory);
+  holdings = {};
+}
+
+bool Worker::progress() {
+  if (ucp_worker_progress(handle()) == 0) return false;
+  ++moves_;
+  wake_sleepers();
+  return true;
+}
+
+void Worker::wake_sleepers() {
+  if (sleepers_ != 0) ucp_worker_signal(handle());
+}
+
+void Worker::sleep(std::chrono::milliseconds limit, Lock lock) {
+  const bool is_shared = lock.owns_lock();
   if (!can_wake_ || ucp_worker_arm(handle()) != UCS_OK) {
+    wake_sleepers();  // the attempt may have taken the event that was theirs
+    if (progress()) return;
     // No event will say when UCX can go on, as with a send to a full queue.
     constexpr timespec kPause{0, 200'000};
-    if (ucp_worker_progress(handle()) == 0) nanosleep(&kPause, nullptr);
+    if (is_shared) lock.unlock();
+    nanosleep(&kPause, nullptr);
     return;
   }
   pollfd event{*event_fds_.begin(), POLLIN, 0};
+  ++sleepers_;
+  if (is_shared) lock.unlock();
   poll(&event, 1, static_cast<int>(limit.count()));
+  if (is_shared) lock.lock();
+  --sleepers_;
 }
 
 void Worker::close_endpoints(std::uint32_t flags) noexcept {
   HeldLog ignored;
-  for (ucp_rkey_h key : std::exchange(attached_, {})) ucp_rkey_destroy(key);
   std::vector<void*> requests;
   for (Peer& peer : peers_) {
     if (peer.endpoint == nullptr) continue;
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-    params.flags = peer.lost ? std::uint32_t{UCP_EP_CLOSE_FLAG_FORCE} : flags;
+    params.flags = peer.lost || peer.is_stuck ? std::uint32_t{UCP_EP_CLOSE_FLAG_FORCE} : flags;
     void* request = ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &params);
     if (UCS_PTR_IS_PTR(request)) requests.push_back(request);
     peer.lost = true;

@@ -1,42 +1,43 @@
-#include "transports/shm/mapped_transport.hpp"
+#include "transports/shm/shm_transport.hpp"
 
 #include <algorithm>
 #include <vector>
 
 #include "base/scratch.hpp"
-#include "transports/shm/board.hpp"
 #include "transports/shm/channel.hpp"
+#include "transports/shm/eager_slots.hpp"
 
 namespace dictcomm::detail {
 namespace {
 
 constexpr unsigned kPollsBeforeRinging = 32;
 
-Board* board(std::byte* memory) { return reinterpret_cast<Board*>(memory + sizeof(Doorbell)); }
+EagerSlots* slots_of(std::byte* memory) { return reinterpret_cast<EagerSlots*>(memory + sizeof(Doorbell)); }
 
 /// The mailbox in `owner`'s memory for `reader`.
 Mailbox* mailbox(std::byte* memory, int owner, int reader) {
-  return reinterpret_cast<Mailbox*>(board(memory) + 1) + (reader < owner ? reader : reader - 1);
+  return reinterpret_cast<Mailbox*>(slots_of(memory) + 1) + (reader < owner ? reader : reader - 1);
 }
 
-class MappedTransport final : public Transport {
+class ShmTransport final : public Transport {
  public:
-  MappedTransport(std::unique_ptr<Transport> mapper, int rank, std::span<std::byte* const> memories)
+  ShmTransport(std::unique_ptr<Transport> mapper, int rank, std::span<std::byte* const> memories)
       : mapper_(std::move(mapper)),
         rank_(rank),
         doorbell_(reinterpret_cast<Doorbell*>(memories[rank])),
-        board_(board(memories[rank])) {
+        slots_(slots_of(memories[rank])) {
     for (int peer = 0; peer < std::ssize(memories); ++peer) {
       if (peer == rank) continue;
       peers_.push_back({peer,
                         Channel(mailbox(memories[rank], rank, peer), mailbox(memories[peer], peer, rank), rank < peer),
-                        reinterpret_cast<Doorbell*>(memories[peer]), board(memories[peer])});
+                        reinterpret_cast<Doorbell*>(memories[peer]), slots_of(memories[peer])});
     }
   }
-  MappedTransport(const MappedTransport&) = delete;
-  MappedTransport& operator=(const MappedTransport&) = delete;
-  ~MappedTransport() override { close(); }
+  ShmTransport(const ShmTransport&) = delete;
+  ShmTransport& operator=(const ShmTransport&) = delete;
+  ~ShmTransport() override { close(); }
 
+  std::unique_ptr<Transport> branch() override { return mapper_->branch(); }
   Bytes address() const override { return mapper_->address(); }
   void set_peers(int rank, std::vector<Bytes> addresses) override { mapper_->set_peers(rank, std::move(addresses)); }
 
@@ -56,15 +57,16 @@ class MappedTransport final : public Transport {
   }
   void fetch_eager(int peer, ByteView& view) override { fetch(peer, 0, view); }
   void swap_eager(int /*rank*/, ByteView message, std::span<ByteView> messages) override {
-    board_->pin(++pinned_, message);
-    pinned_bytes_ = message.size();
+    slots_->write(++written_, message);
+    written_bytes_ = message.size();
     is_swapping_ = true;
     for (Peer& peer : peers_) {
-      if (message.size() > Board::kCapacity) send_eager(peer.rank, message);
+      if (message.size() > EagerSlots::kCapacity) send_eager(peer.rank, message);
       peer.message = &messages[peer.rank];
       peer.must_ring = true;
     }
   }
+  bool is_shm() const override { return true; }
   std::size_t best_fetch_bytes() const override { return Mailbox::kBufferBytes; }
 
   void release() override {
@@ -76,8 +78,8 @@ class MappedTransport final : public Transport {
     bool moved = false;
     bool done = true;
     for (Peer& peer : peers_) {
-      if (has_pinned(peer)) {
-        take_note(peer);
+      if (has_written(peer)) {
+        take_eager(peer);
         moved = true;
       }
       if (!peer.channel.is_done()) {
@@ -92,7 +94,7 @@ class MappedTransport final : public Transport {
     }
     // The fence waits for this rank's stores to reach the peers, so it is put off while an answer is likely.
     if (done || moved || ++idle_polls_ % kPollsBeforeRinging == 0) ring();
-    if (done && std::exchange(is_swapping_, false)) board_->prepare(pinned_ + 1, pinned_bytes_);
+    if (done && std::exchange(is_swapping_, false)) slots_->prepare(written_ + 1, written_bytes_);
     return done ? Progress::done : moved ? Progress::moving : Progress::idle;
   }
 
@@ -100,7 +102,7 @@ class MappedTransport final : public Transport {
     ring();
     doorbell_->sleep(limit, [this] {
       return std::ranges::any_of(peers_, [this](Peer& peer) {
-        return has_pinned(peer) || peer.channel.can_write() || peer.channel.can_read();
+        return has_written(peer) || peer.channel.can_write() || peer.channel.can_read();
       });
     });
   }
@@ -124,8 +126,8 @@ class MappedTransport final : public Transport {
     int rank;
     Channel channel;
     Doorbell* doorbell;
-    const Board* board;
-    ByteView* message = nullptr;  // while one is awaited on its board
+    const EagerSlots* slots;
+    ByteView* message = nullptr;  // while one is awaited in its slot
     bool must_ring = false;
 
     bool is_done() const { return message == nullptr && channel.is_done(); }
@@ -133,11 +135,11 @@ class MappedTransport final : public Transport {
 
   Peer& peer_of(int rank) { return peers_[rank < rank_ ? rank : rank - 1]; }
 
-  bool has_pinned(const Peer& peer) const { return peer.message != nullptr && peer.board->has(pinned_); }
+  bool has_written(const Peer& peer) const { return peer.message != nullptr && peer.slots->has(written_); }
 
-  void take_note(Peer& peer) {
+  void take_eager(Peer& peer) {
     ByteView& message = *std::exchange(peer.message, nullptr);
-    message = peer.board->read(pinned_);
+    message = peer.slots->read(written_);
     if (message.empty()) fetch_eager(peer.rank, message);
   }
 
@@ -164,9 +166,9 @@ class MappedTransport final : public Transport {
   std::unique_ptr<Transport> mapper_;
   int rank_;
   Doorbell* doorbell_;
-  Board* board_;
-  std::uint64_t pinned_ = 0;
-  std::size_t pinned_bytes_ = 0;  // the best guess at the size of the next message
+  EagerSlots* slots_;
+  std::uint64_t written_ = 0;
+  std::size_t written_bytes_ = 0;  // the best guess at the size of the next message
   bool is_swapping_ = false;
 
   std::vector<Peer> peers_;
@@ -178,15 +180,15 @@ class MappedTransport final : public Transport {
 }  // namespace
 
 Transport::Mapping map_mailboxes(Transport& transport, int ranks) {
-  const std::size_t size = sizeof(Doorbell) + sizeof(Board) + (ranks - 1) * sizeof(Mailbox);
+  const std::size_t size = sizeof(Doorbell) + sizeof(EagerSlots) + (ranks - 1) * sizeof(Mailbox);
   Transport::Mapping mapping = transport.map(size);
   if (mapping.data != nullptr) std::memset(mapping.data, 0, size);
   return mapping;
 }
 
-std::unique_ptr<Transport> make_mapped_transport(std::unique_ptr<Transport> mapper, int rank,
-                                                 std::span<std::byte* const> mailboxes) {
-  return std::make_unique<MappedTransport>(std::move(mapper), rank, mailboxes);
+std::unique_ptr<Transport> make_shm_transport(std::unique_ptr<Transport> mapper, int rank,
+                                              std::span<std::byte* const> mailboxes) {
+  return std::make_unique<ShmTransport>(std::move(mapper), rank, mailboxes);
 }
 
 }  // namespace dictcomm::detail

@@ -1,0 +1,50 @@
+#include "tests/simulator/network.hpp"
+
+#include <algorithm>
+
+#include "base/hash.hpp"
+
+namespace dictcomm::sim {
+
+void Process::kill() {
+  if (is_dead_) return;
+  is_dead_ = true;
+  for (const auto& action : at_death_) action();
+  notify_of_data();
+}
+
+Network::Network(int processes, const Weather& weather, std::uint64_t seed) : weather_(weather), random_(seed) {
+  for (int id = 0; id < processes; ++id) processes_.emplace_back(scheduler_, id);
+}
+
+Duration Network::delay() {
+  const bool hiccups = weather_.hiccup_one_in != 0 && random_.one_in(weather_.hiccup_one_in);
+  const Duration longest = hiccups ? std::chrono::milliseconds(5) : 2 * weather_.latency;
+  return Duration(1 + random_.below(longest.count()));
+}
+
+void Network::carry(Wire& wire, std::size_t bytes, std::function<void()> arrive) {
+  const Time departure = is_cut(*wire.from, *wire.to) ? cut_until_ : scheduler_.now();
+  wire.last_arrival = std::max(wire.last_arrival, departure == kNever ? kNever : departure + delay());
+  const std::int64_t when = wire.last_arrival.time_since_epoch().count();
+  for (const std::int64_t fact : {when, std::int64_t{wire.from->id()} << 32 | wire.to->id(), std::int64_t(bytes)})
+    fingerprint_ = detail::mix_hash(fingerprint_, fact);
+  scheduler_.at(wire.last_arrival, std::move(arrive));
+}
+
+void Network::cut(std::vector<int> side, Time until) {
+  cut_off_ = std::move(side);
+  cut_until_ = until;
+}
+
+bool Network::is_cut(const Process& one, const Process& other) const {
+  return scheduler_.now() < cut_until_ &&
+         std::ranges::count(cut_off_, one.id()) != std::ranges::count(cut_off_, other.id());
+}
+
+void Network::breach(const std::string& why) {
+  breaches_.push_back(why);
+  throw std::logic_error(why);
+}
+
+}  // namespace dictcomm::sim

@@ -1,0 +1,89 @@
+// The processes of a simulated job, and what lies between them: delays, cuts and deaths.
+#pragma once
+#include <deque>
+#include <stdexcept>
+#include <string>
+
+#include "tests/simulator/scheduler.hpp"
+#include "tests/support/random_values.hpp"
+
+namespace dictcomm::sim {
+
+using test::Random;
+
+/// How the network behaves when nothing has failed.
+struct Weather {
+  Duration latency = std::chrono::microseconds(10);  ///< a message takes up to twice this
+  int hiccup_one_in = 0;                             ///< messages, of which one takes up to 5 ms; 0 for none
+  int unbuffered_one_in = 0;                         ///< sends, of which one is done only once it has been received
+  bool is_shm = false;                               ///< see Transport::is_shm
+};
+
+/// One rank's process, and its clock.
+class Process final : public detail::TimeSource {
+ public:
+  /// The fiber of a dead process is unwound by this, and nothing that it does meanwhile reaches the others.
+  struct Killed : std::exception {};
+
+  Process(Scheduler& scheduler, int id) : scheduler_(scheduler), id_(id) {}
+
+  int id() const { return id_; }
+  Time now() const override { return scheduler_.now(); }
+  void yield() override { await_data(std::chrono::milliseconds(1)); }
+  void await_data(Duration limit) { scheduler_.wait(awaiting_data_, now() + limit); }
+  void notify_of_data() { scheduler_.notify(awaiting_data_); }
+
+  bool is_dead() const { return is_dead_; }
+  /// For what the kernel does when a process dies.
+  void at_death(std::function<void()> action) { at_death_.push_back(std::move(action)); }
+  void kill();
+
+ private:
+  Scheduler& scheduler_;
+  int id_;
+  Scheduler::Waiters awaiting_data_;
+  bool is_dead_ = false;
+  std::vector<std::function<void()>> at_death_;
+};
+
+/// One direction of a connection. What it carries arrives in order; different wires overtake each other freely.
+struct Wire {
+  const Process* from;
+  const Process* to;
+  Time last_arrival{};
+};
+
+class Network {
+ public:
+  Network(int processes, const Weather& weather, std::uint64_t seed);
+
+  Scheduler& scheduler() { return scheduler_; }
+  Random& random() { return random_; }
+  const Weather& weather() const { return weather_; }
+  Process& process(int id) { return processes_[id]; }
+
+  /// Runs `arrive` at the other end, after a delay.
+  void carry(Wire& wire, std::size_t bytes, std::function<void()> arrive);
+  Duration delay();
+  /// Parts these processes from the rest. As with TCP, nothing breaks, and what is sent meanwhile arrives at `until`.
+  void cut(std::vector<int> side, Time until);
+  bool is_cut(const Process& one, const Process& other) const;
+
+  /// The library has broken the contract of Transport. Keeps the reason for the report, and throws.
+  [[noreturn]] void breach(const std::string& why);
+  const std::vector<std::string>& breaches() const { return breaches_; }
+  /// A hash of all that has been carried, and when. Two runs of one seed have the same.
+  std::uint64_t fingerprint() const { return fingerprint_; }
+
+ private:
+  Scheduler scheduler_;
+  Weather weather_;
+  Random random_;
+  std::deque<Process> processes_;
+  std::vector<int> cut_off_;
+  Time cut_until_{};
+  std::vector<std::string> breaches_;
+  std::uint64_t fingerprint_ = 0;
+};
+
+}  // namespace dictcomm::sim

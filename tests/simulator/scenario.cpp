@@ -1,0 +1,97 @@
+#include "tests/simulator/scenario.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "base/hash.hpp"
+#include "base/rank_list.hpp"
+
+namespace dictcomm::sim {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = Fault::Kind;
+
+constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 30;
+
+Duration up_to(Random& random, Duration longest) { return Duration(random.bits() % longest.count()); }
+
+std::vector<int> hosts_in_blocks(int size, int ranks_per_host) {
+  std::vector<int> hosts(size);
+  for (int rank = 0; rank < size; ++rank) hosts[rank] = rank / ranks_per_host;
+  return hosts;
+}
+
+/// Low thresholds, so that small inputs reach every algorithm.
+detail::SharedSettings any_settings(Random& random) {
+  detail::SharedSettings settings;
+  settings.max_bytes = kMaxBytes;
+  if (random.one_in(2)) settings.direct_ranks = random.one_of({1, 1, 3});
+  if (random.one_in(2)) settings.eager_bytes = random.one_of({0, 16, 200});
+  if (random.one_in(2)) settings.chunk_bytes = random.one_of({64, 256, 1024});
+  if (random.one_in(4)) settings.key_table_slots = random.one_of({1, 4, 16});
+  return settings;
+}
+
+Fault any_fault(Random& random, const Scenario& scenario) {
+  if (scenario.size() == 1 || random.one_in(4)) return {};
+  Fault fault{random.one_of({Kind::delay, Kind::outage, Kind::death, Kind::death, Kind::death, Kind::cut, Kind::cut,
+                             Kind::absence, Kind::abort, Kind::exit})};
+  const bool strikes = fault.kind == Kind::death || fault.kind == Kind::cut || fault.kind == Kind::outage;
+  std::set<int> ranks{random.below(scenario.size())};
+  for (int more = strikes && random.one_in(2) ? random.below(scenario.size() - 1) : 0; more > 0; --more)
+    ranks.insert(random.below(scenario.size()));
+  fault.ranks.assign(ranks.begin(), ranks.end());
+  fault.step = random.below(scenario.steps.size());
+  fault.after = up_to(random, random.one_of({2, 8, 32}) * scenario.weather.latency);
+  fault.lasting = fault.kind == Kind::absence ? 3 * kTimeout : up_to(random, kTimeout - 1s);
+  return fault;
+}
+
+}  // namespace
+
+Scenario scenario_of(std::uint64_t seed) {
+  Random random(detail::mix_hash(1, seed));
+  Scenario scenario;
+  scenario.seed = seed;
+  const int size = random.one_in(12) ? 1 + random.below(20) : random.one_of({2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7});
+  scenario.hosts = hosts_in_blocks(size, random.one_of({1, 2, 4, size, size}));
+  scenario.settings = any_settings(random);
+  scenario.weather = {random.one_of({1us, 20us, 500us}), random.one_of({0, 0, 30}), random.one_of({0, 1, 3}),
+                      scenario.hosts.back() == 0 && random.one_in(2)};
+  StepMaker maker(random, size);
+  for (int count = 2 + random.below(8); count > 0; --count) scenario.steps.push_back(maker.any());
+  scenario.fault = any_fault(random, scenario);
+  return scenario;
+}
+
+Scenario large_scenario(int size) {
+  Random random(1);
+  Scenario scenario;
+  scenario.hosts = hosts_in_blocks(size, 8);
+  scenario.settings.max_bytes = kMaxBytes;
+  StepMaker maker(random, size);
+  scenario.steps.push_back(maker.barrier());
+  for (const Layout::Traits& traits :
+       {Layout::Traits{}, Layout::Traits{.is_nested = true, .is_ragged = true, .is_weighted = true},
+        Layout::Traits{.in_place = true, .largest_tensor = 60}}) {
+    // Twice, as the first call announces the keys.
+    const StepMaker::Reduction reduction = maker.reduction(traits);
+    for (int call = 0; call < 2; ++call) scenario.steps.push_back(maker.all_reduce(reduction));
+  }
+  return scenario;
+}
+
+std::string Scenario::describe() const {
+  std::string text = fmt::format(
+      "seed {}: {} ranks on {} hosts{}; direct_ranks {}, eager_bytes {}, chunk_bytes {}, key_table_slots {}", seed,
+      size(), hosts.back() + 1, weather.is_shm ? ", in shared memory" : "", settings.direct_ranks, settings.eager_bytes,
+      settings.chunk_bytes, settings.key_table_slots);
+  if (fault.kind == Kind::none) return text;
+  constexpr const char* kNames[] = {"", "delay", "outage", "death", "cut", "absence", "abort", "exit"};
+  return text + fmt::format("; {} of {} at step {}", kNames[static_cast<int>(fault.kind)],
+                            detail::rank_list(fault.ranks), fault.step);
+}
+
+}  // namespace dictcomm::sim

@@ -1,0 +1,52 @@
+// All that a seed decides before a run starts. The delay of each message is drawn during it.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "base/settings.hpp"
+#include "tests/simulator/network.hpp"
+#include "tests/simulator/steps.hpp"
+
+namespace dictcomm::sim {
+
+inline constexpr std::chrono::seconds kTimeout{4};
+
+/// What goes wrong. It begins as the first of its ranks comes to its step.
+struct Fault {
+  enum class Kind {
+    none,
+    delay,    ///< the rank is late, by less than the timeout
+    outage,   ///< the ranks are cut off from the rest, for less than the timeout
+    death,    ///< the ranks are killed together
+    cut,      ///< the ranks are cut off for good
+    absence,  ///< the rank is late by more than the timeout
+    abort,    ///< the rank calls abort()
+    exit      ///< the rank ends without making the call
+  };
+
+  Kind kind = Kind::none;
+  std::vector<int> ranks{};  ///< ascending
+  std::size_t step = 0;
+  Duration after{};    ///< from then until a death, a cut or an outage strikes
+  Duration lasting{};  ///< of a delay, an outage or an absence
+
+  bool is_harmless() const { return kind <= Kind::outage; }
+};
+
+struct Scenario {
+  std::uint64_t seed = 0;
+  std::vector<int> hosts;  ///< of each rank
+  detail::SharedSettings settings;
+  Weather weather;
+  std::vector<Step> steps;
+  Fault fault;
+
+  int size() const { return static_cast<int>(hosts.size()); }
+  std::string describe() const;
+};
+
+Scenario scenario_of(std::uint64_t seed);
+/// A job of many ranks with the default settings, in which nothing goes wrong.
+Scenario large_scenario(int size);
+
+}  // namespace dictcomm::sim

@@ -1,0 +1,65 @@
+// What the simulated ranks do, through the public API alone, and what a serial loop says should come of it.
+#pragma once
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tests/simulator/layout.hpp"
+
+namespace dictcomm::sim {
+
+/// One collective call, or a few that belong together. It can be run once.
+struct Step {
+  std::string name;
+  /// What each rank does. It gives all that the rank has got from the call.
+  std::function<Value(Communicator&)> run;
+  std::vector<Value> results{};  ///< by rank
+  std::vector<Errc> errors{};    ///< if there are any, all ranks must throw the same one of them instead
+};
+
+/// Makes the steps of one job. To test another call, add a method here and a line to any_call() or any().
+class StepMaker {
+ public:
+  /// A layout, and the dict that each rank keeps for it.
+  struct Reduction {
+    Layout layout;
+    std::shared_ptr<std::vector<Dict>> kept;
+  };
+
+  StepMaker(test::Random& random, int size);
+
+  Step any();
+
+  Reduction reduction(const Layout::Traits& traits);
+  Step all_reduce(const Reduction& reduction);
+  Step barrier();
+
+ private:
+  static constexpr int kCalls = 7;
+
+  Step any_call(int choice);
+  Step all_gather();
+  Step gather();
+  Step broadcast();
+  Step broadcast_in_place();
+  Step all_gather_object();
+  Step different_calls();
+  Step bad_value();
+  Step join();
+  Step split();
+
+  const Reduction& any_reduction() { return reductions_[random_.below(reductions_.size())]; }
+  std::vector<test::RankInput> fill(const Layout& layout, int ranks);
+  Step all_reduce(const Reduction& reduction, std::vector<test::RankInput> inputs);
+  List any_dicts();
+
+  test::Random& random_;
+  int size_;
+  std::vector<Reduction> reductions_;  // few, so that they repeat and alternate
+};
+
+/// The reason with which a rank aborts its communicator when a group that it has split off has failed.
+inline constexpr std::string_view kGroupFailed = "its group has failed";
+
+}  // namespace dictcomm::sim

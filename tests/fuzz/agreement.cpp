@@ -53,7 +53,7 @@ void use(Partial& total, const Outcome& outcome, std::span<const Partial> parts)
   if (!total.is_eager()) return;
   for (const detail::TensorJob& job : outcome.jobs) {
     const std::size_t item = plan.is_wide ? job.kernels->wide_size : item_size(job.recipe.input);
-    if (plan.is_wide && job.recipe.op == Op::mean && is_integral(job.recipe.input)) continue;  // are never eager
+    if (plan.is_wide && job.recipe.op == Op::mean && detail::is_integral(job.recipe.input)) continue;  // are never eager
     for (const Partial& part : parts) copy_of({part.elements + plan.cells[job.cell].offset, job.count * item});
   }
 }

@@ -13,11 +13,11 @@ add_test(NAME Failures.soak.exits COMMAND dictcomm_failure_tests --gtest_filter=
 set_tests_properties(Failures.soak.chaos Failures.soak.exits PROPERTIES
   ENVIRONMENT DICTCOMM_TEST_ROUNDS=1000 LABELS soak RUN_SERIAL ON)
 
-add_executable(dictcomm_watch_tests watch_test.cpp)
-target_link_libraries(dictcomm_watch_tests PRIVATE dictcomm_options dictcomm_transports GTest::gtest_main)
-target_compile_options(dictcomm_watch_tests PRIVATE -O0)
-add_test(NAME Watch COMMAND dictcomm_watch_tests)
-set_tests_properties(Watch PROPERTIES LABELS threads TIMEOUT 120)
+add_executable(dictcomm_detector_tests detector_test.cpp)
+target_link_libraries(dictcomm_detector_tests PRIVATE dictcomm_options dictcomm_transports GTest::gtest_main)
+target_compile_options(dictcomm_detector_tests PRIVATE -O0)
+add_test(NAME Detector COMMAND dictcomm_detector_tests)
+set_tests_properties(Detector PROPERTIES LABELS threads TIMEOUT 120)
 
 add_executable(dictcomm_threads_tests threads_test.cpp)
 target_link_libraries(dictcomm_threads_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
@@ -26,5 +26,5 @@ add_test(NAME Threads COMMAND dictcomm_threads_tests)
 set_tests_properties(Threads PROPERTIES LABELS threads TIMEOUT 300)
 if(DICTCOMM_SANITIZE STREQUAL "thread")
   # UCX's hook on madvise runs as a thread ends, and enters a ThreadSanitizer that has already forgotten that thread.
-  set_property(TEST Watch Threads APPEND PROPERTY ENVIRONMENT UCX_MEM_EVENTS=no TSAN_OPTIONS=halt_on_error=1)
+  set_property(TEST Detector Threads APPEND PROPERTY ENVIRONMENT UCX_MEM_EVENTS=no TSAN_OPTIONS=halt_on_error=1)
 endif()

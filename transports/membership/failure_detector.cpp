@@ -140,6 +140,7 @@ void FailureDetector::spread(const Notice& notice) {
 }
 
 void FailureDetector::spread(const control::Death& death) {
+  if (has_left_) return;  // its neighbours hang up on it, and a rank that dials it late must not hear that they died
   const bool is_first = roll_.deaths().empty();
   if (!roll_.add(death)) return;
   flood(death);

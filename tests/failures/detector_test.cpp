@@ -75,6 +75,45 @@ TEST(FailureDetector, AGoodbyeFailsOnlyLaterCalls) {
   });
 }
 
+/// The protocol with no links, for the test to drive.
+class Unlinked final : public FailureDetector {
+ public:
+  explicit Unlinked(std::mutex& mutex)
+      : FailureDetector(0, RankNames(std::vector<std::string>(kRanks, "nobody")), real_time(), mutex) {}
+
+  void lose_link_to(int peer) { spread(control::Death{peer, ""}); }
+  std::vector<int> dead_in_news() const {
+    std::vector<int> dead;
+    for (const control::Message& message : news()) {
+      if (const auto* death = std::get_if<control::Death>(&message)) dead.push_back(death->rank);
+    }
+    return dead;
+  }
+  void leave(const Error& why) noexcept override {
+    Lock held = lock();
+    announce_leaving(held, why);
+  }
+
+ private:
+  Detector branch(const Roster& /*roster*/) const override { return nullptr; }
+  void send_to_neighbours(const control::Message& /*message*/) override {}
+  bool has_link_to(int /*peer*/) const override { return false; }
+  Reply dial(Lock& /*lock*/, int /*peer*/, std::chrono::milliseconds /*patience*/) override { return Reply::none; }
+  bool start_roll_call() override { return false; }
+  void wait(Lock& /*lock*/, Time /*until*/) override {}
+  void notify() override {}
+  void catch_up(Lock& /*lock*/) override {}
+};
+
+TEST(FailureDetector, ANeighbourThatHangsUpAfterAGoodbyeHasNotDied) {
+  std::mutex mutex;
+  Unlinked detector(mutex);
+  detector.lose_link_to(2);
+  detector.say_goodbye();
+  detector.lose_link_to(1);
+  EXPECT_EQ(detector.dead_in_news(), std::vector{2});
+}
+
 TEST(FailureDetector, TheFirstCauseArrivesBeforeItsConsequences) {
   with_detectors([](int rank, Detector& detector, const auto& /*meet*/) {
     if (rank == 4) return detector->leave(Error(Errc::peer_aborted, "bad batch", {4}));

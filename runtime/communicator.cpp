@@ -51,7 +51,12 @@ Communicator Communicator::connect(const Config& config) {
   std::unique_ptr<detail::Journal> journal = detail::Journal::open(detail::read_settings(config));
   detail::GroupParts parts = detail::connect_world(config);
   if (journal) journal->placed(parts.world.rank, parts.world.local_rank());
-  return detail::CommunicatorAccess::make(std::move(parts), std::move(journal));
+  try {
+    return detail::CommunicatorAccess::make(std::move(parts), std::move(journal));
+  } catch (const Error& error) {
+    if (error.code() != Errc::timeout) throw;
+    throw Error(Errc::bootstrap, error.what(), error.ranks());
+  }
 }
 
 Communicator::State& Communicator::state() const {

@@ -40,8 +40,7 @@ Group::Group(GroupParts parts)
     try_shm();
   } catch (const Error& error) {
     abandon(error);
-    throw Error(error.code() == Errc::timeout ? Errc::bootstrap : error.code(),
-                fmt::format("connect: {}", error.what()), error.ranks());
+    throw Error(error.code(), fmt::format("connect: {}", error.what()), error.ranks());
   }
   is_shm_ = parts_.transport && parts_.transport->is_shm();
   if (is_shm_ && direct_)

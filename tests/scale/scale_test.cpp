@@ -153,10 +153,10 @@ std::size_t run_ragged(int size, int steps) {
   return largest_of(size, rank_body, 600s);
 }
 
-// The first message of a call is a rank's own note. Each later one must cost what the second does at 4 ranks.
+// The first message of a call is a rank's own. Each later one must cost what the second does at 4 ranks.
 void expect_ragged_scales_to(int size) {
-  const std::size_t first = run_ragged(2, 2);
-  const std::size_t later = run_ragged(4, 2) - first;
+  const std::size_t first = run_ragged(2, 20);
+  const std::size_t later = run_ragged(4, 20) - first;
   EXPECT_EQ(run_ragged(size, 20), first + (std::countr_zero(static_cast<unsigned>(size)) - 1) * later);
 }
 

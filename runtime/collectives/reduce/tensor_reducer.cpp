@@ -86,26 +86,26 @@ void TensorReducer::find_weights(Group& group, const Request& request) {
   const auto size = static_cast<std::size_t>(group.size());
   const Outcome& outcome = request.result.outcome;
   const bool all_even = request.total.is_regular && !outcome.terms.is_weighted;
-  std::vector<TensorJob*> uneven;
+  uneven_.clear();
   for (TensorJob& job : jobs_) {
     const Counts& counts = outcome.rows[job.cell].counts;
-    if (!all_even && (counts.contributors != size || counts.weighted != 0)) uneven.push_back(&job);
+    if (!all_even && (counts.contributors != size || counts.weighted != 0)) uneven_.push_back(&job);
   }
-  weights_.assign((1 + uneven.size()) * size, 1);
+  weights_.assign((1 + uneven_.size()) * size, 1);
   for (TensorJob& job : jobs_) job.weights = weights_.data();
-  if (uneven.empty()) return;
+  if (uneven_.empty()) return;
 
   const auto factor = [](const TensorJob& job, double weight) { return job.recipe.op == Op::mean ? weight : 1; };
   std::vector<ByteReader> shared;
   if (!group.is_direct()) {  // a merged message no longer says who gave what
     const Leaves& leaves = request.result.leaves;
     ByteWriter mine;
-    for (const TensorJob* job : uneven)
+    for (const TensorJob* job : uneven_)
       mine.put(job->input != nullptr ? factor(*job, leaves.weights[leaves.at(job->cell)->weight]) : 0);
     for (const ByteView theirs : group.share(mine.view())) shared.emplace_back(theirs);
   }
   double* row = weights_.data();
-  for (TensorJob* job : uneven) {
+  for (TensorJob* job : uneven_) {
     job->weights = row += size;
     for (std::size_t rank = 0; rank < size; ++rank) {
       if (group.is_direct()) {

@@ -57,18 +57,23 @@ void Skeleton::add(const Value& value) {
 
 inline bool Skeleton::is_unchanged(const Part& part) const {
   const Value& value = *part.value;
-  if (value.kind() != part.kind || identity_of(value) != part.identity) return false;
-  if (part.kind == Kind::tagged) return ValueAccess::has_tag(value, tags_[part.extra]);
-  if (part.kind == Kind::tensor) return TensorAccess::owners(value.as<Tensor>()) == 2;
-  return part.kind != Kind::list || value.as<List>().size() == part.extra;
+  if (value.kind() != part.kind) return false;
+  if (part.kind == Kind::tagged)
+    return identity_of(value) == part.identity && ValueAccess::has_tag(value, tags_[part.extra]);
+  if (part.kind == Kind::tensor)
+    return identity_of(value) == part.identity && TensorAccess::owners(value.as<Tensor>()) == 2;
+  return identity_of(value) == part.identity && (part.kind != Kind::list || value.as<List>().size() == part.extra);
 }
 
 DictStorage* Skeleton::shelve(DictStorage* storage) const noexcept {
   // Containers come first, so no pointer is followed into one that has changed.
   if (storage->version_.load(std::memory_order_relaxed) != version_ ||
-      !std::ranges::all_of(parts_, [this](const Part& part) { return is_unchanged(part); }) ||
-      !std::ranges::all_of(reals_, [](const Value* value) { return value->kind() == Kind::real; }))
+      !std::ranges::all_of(parts_, [this](const Part& part) { return is_unchanged(part); }))
     return storage;
+#pragma GCC unroll 8
+  for (const Value* value : reals_) {
+    if (value->kind() != Kind::real) return storage;
+  }
 #ifndef __SANITIZE_THREAD__                             // which knows no fences
   std::atomic_thread_fence(std::memory_order_acquire);  // the tensors' last other owners may have been other threads
 #endif

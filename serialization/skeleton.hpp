@@ -12,7 +12,7 @@ namespace dictcomm::detail {
 struct Target {
   void* elements = nullptr;
   DType dtype = DType::f64;
-  bool is_real = false;  ///< for whoever fills it
+  std::uint8_t real_bytes = 0;  ///< 4 or 8 if it is a float or a double that takes a real as it is
 };
 
 /// The structure of a dict that the library has built. If the dict dies with that structure, and nobody else has its

@@ -27,7 +27,13 @@ struct ValueAccess {
 
   // Of a tagged value.
   static const Value& untagged(const Value& value) { return value.tagged_->value; }
-  static bool has_tag(const Value& value, const std::string& name) { return value.tagged_->name == name; }
+  static bool has_tag(const Value& value, const std::string& name) {
+    const std::string& own = value.tagged_->name;
+    const std::size_t size = name.size();
+    if (own.size() != size || size < 4 || size > 8) return own == name;
+    // Most are this short, and two words that overlap save a call of memcmp.
+    return std::memcmp(own.data(), name.data(), 4) == 0 && std::memcmp(&own[size - 4], &name[size - 4], 4) == 0;
+  }
 };
 
 /// A boolean, an integer or a real, with no tag.

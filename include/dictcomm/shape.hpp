@@ -40,7 +40,7 @@ class Shape {
   std::int64_t operator[](std::size_t dimension) const { return begin()[dimension]; }
   const std::int64_t* begin() const { return heap_ ? heap_.get() : inline_; }
   const std::int64_t* end() const { return begin() + size_; }
-  friend bool operator==(const Shape& a, const Shape& b) {
+  [[gnu::always_inline]] friend bool operator==(const Shape& a, const Shape& b) {
     if (a.size_ != b.size_) return false;
     if (a.size_ > kInline) return std::equal(a.begin(), a.end(), b.begin());
     return ((a.inline_[0] ^ b.inline_[0]) | (a.inline_[1] ^ b.inline_[1]) | (a.inline_[2] ^ b.inline_[2]) |

@@ -9,6 +9,8 @@ target_sources(dictcomm_runtime PRIVATE
   reduce/device_room.cpp
   reduce/finish_numbers.cpp
   reduce/flatten.cpp
+  reduce/flatten_elements.cpp
+  reduce/flatten_ties.cpp
   reduce/fused_sum.cpp
   reduce/kernels.cpp
   reduce/key_table.cpp

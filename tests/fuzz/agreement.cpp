@@ -37,24 +37,25 @@ void define_keys(ByteReader& reader, KeyTable& table) {
 void use(Partial& total, const Outcome& outcome, std::span<const Partial> parts) {
   const Plan& plan = *total.plan;
   if (outcome.mismatch) return;
-  std::vector<double> results(plan.cells.size());
-  std::vector<detail::Target> targets(plan.cells.size());
-  for (const std::uint32_t cell : outcome.order) {
-    const Outcome::Row& row = outcome.rows[cell];
-    require(row.dimensions <= detail::kMaxDimensions, "a value has too many dimensions");
+  std::vector<double> results(plan.fields.size());
+  std::vector<detail::Target> targets(plan.fields.size());
+  for (const std::uint32_t field : outcome.order) {
+    const Outcome::Row& row = outcome.rows[field];
+    require(row.given.dimensions <= detail::kMaxDimensions, "a value has too many dimensions");
     require(row.form().tags.size() <= kMaxDepth, "a value has more tags than it may nest");
     if (row.counts.contributors == 0 || !row.form().has_elements()) continue;
-    require(row.dtypes != 0 && row.dtypes >> detail::kDTypeCount == 0, "a value has no known dtype");
-    require((row.form().category() == Category::number) == (cell < plan.numbers), "a value is in the wrong column");
-    targets[cell] = {&results[cell], DType::f64, !is_exact(row)};
+    require(row.given.dtypes != 0 && row.given.dtypes >> detail::kDTypeCount == 0, "a value has no known dtype");
+    require((row.form().category() == Category::number) == (field < plan.numbers), "a value is in the wrong column");
+    targets[field] = {&results[field], DType::f64, !is_exact(row)};
   }
   detail::Findings findings;
   finish_numbers(outcome, total, targets, {}, 0, findings);
   if (!total.is_eager()) return;
   for (const detail::TensorJob& job : outcome.jobs) {
     const std::size_t item = plan.is_wide ? job.kernels->wide_size : item_size(job.recipe.input);
-    if (plan.is_wide && job.recipe.op == Op::mean && detail::is_integral(job.recipe.input)) continue;  // are never eager
-    for (const Partial& part : parts) copy_of({part.elements + plan.cells[job.cell].offset, job.count * item});
+    if (plan.is_wide && job.recipe.op == Op::mean && detail::is_integral(job.recipe.input))
+      continue;  // are never eager
+    for (const Partial& part : parts) copy_of({part.elements + plan.fields[job.field].offset, job.count * item});
   }
 }
 
@@ -85,7 +86,7 @@ void run(ByteView input) {
     Partial* total = merger.run(messages, missing == Missing::zero);
     if (total == nullptr) return;
     const Outcome::Terms terms{(choice & 1) != 0, missing, total->ranks, (total->flags & Partial::kWeighted) != 0,
-                               is_direct || !total->is_eager()};
+                               is_direct || !total->is_eager() ? std::uint16_t{Plan::kPackedBytes} : std::uint16_t{0}};
     use(*total, *Outcome::of(*total, terms, table), is_direct ? merger.parts() : std::span(total, 1));
     if (!total->plan->has_conflict) plans.adopt(*total->plan);
     if (call == 1) std::ranges::reverse(messages);

@@ -12,24 +12,30 @@ namespace {
 /// Gives every rank the findings of all.
 void share_findings(Group& group, Findings& findings) {
   ByteWriter mine;
-  for (const std::uint32_t cell : findings.overflows) mine.put(std::array<std::int64_t, 2>{cell, -1});
-  for (const auto& [cell, rank] : findings.non_finite_sources) mine.put(std::array<std::int64_t, 2>{cell, rank});
+  for (const std::uint32_t field : findings.overflows) mine.put(std::array<std::int64_t, 2>{field, -1});
+  for (const auto& [field, rank] : findings.non_finite_sources) mine.put(std::array<std::int64_t, 2>{field, rank});
   for (const ByteView theirs : group.share(mine.view())) {
     for (ByteReader reader(theirs); reader.left() != 0;) {
-      const auto [cell, rank] = reader.get<std::array<std::int64_t, 2>>();
+      const auto [field, rank] = reader.get<std::array<std::int64_t, 2>>();
       if (rank < 0) {
-        findings.overflows.insert(static_cast<std::uint32_t>(cell));
+        findings.overflows.insert(static_cast<std::uint32_t>(field));
       } else {
-        findings.non_finite_sources.emplace(cell, rank);
+        findings.non_finite_sources.emplace(field, rank);
       }
     }
   }
 }
 
+/// An eager message has small tensors end to end already. Otherwise that takes two copies, which only smaller ones
+/// repay.
+std::uint16_t packed_bytes(const Group& group, const Partial& total) {
+  return !total.is_eager() ? Plan::kPackedBytes / 2 : group.is_direct() ? Plan::kPackedBytes : 0;
+}
+
 Flattener::Holders holders_in(const Outcome& outcome) {
   Flattener::Holders holders;
-  for (const std::uint32_t cell : outcome.order)
-    holders[outcome.rows[cell].slot->node->hash] = outcome.rows[cell].counts.holders;
+  for (const std::uint32_t field : outcome.order)
+    holders[outcome.rows[field].slot->node->hash] = outcome.rows[field].counts.holders;
   return holders;
 }
 
@@ -114,10 +120,20 @@ inline Partial& Reducer::agree(Call& call, const Request& request) {
 /// Null if some rank has keys without slots.
 Partial* Reducer::exchange(Call& call, const Request& request) {
   const bool absent_is_zero = request.options.missing == Missing::zero;
+  ByteView own;
+  int read_ahead = -1;
   const auto messages = call.open(
-      [&](ByteWriter& message) { pack(call.group(), request, message); },
-      [&](ByteView left, ByteView right, ByteWriter& out) { merger_.merge(left, right, absent_is_zero, out); });
-  return merger_.run(messages, absent_is_zero);
+      [&](ByteWriter& message) {
+        const std::size_t start = message.size();
+        pack(call.group(), request, message);
+        own = message.view().subspan(start);
+      },
+      [&](ByteView left, ByteView right, ByteWriter& out) { merger_.merge(left, right, absent_is_zero, out); },
+      [&] {
+        if (flattener_.definitions().size() == 0)
+          merger_.read_ahead(read_ahead = call.group().rank(), own, absent_is_zero);
+      });
+  return merger_.run(messages, absent_is_zero, read_ahead);
 }
 
 inline void Reducer::pack(const Group& group, const Request& request, ByteWriter& message) {
@@ -163,7 +179,7 @@ inline const std::shared_ptr<Outcome>& Reducer::settle(Call& call, Partial& tota
   if (&plan != own_plan_) plans_.move(*leaves_, plan);
   const Outcome::Terms terms{call.identity().kind == CallKind::all_reduce_in_place, call.identity().missing,
                              static_cast<std::uint32_t>(call.active_ranks()), (total.flags & Partial::kWeighted) != 0,
-                             call.group().is_direct() || !total.is_eager()};
+                             packed_bytes(call.group(), total)};
   const std::shared_ptr<Outcome>& outcome = Outcome::of(total, terms, keys_);
   if (plan.has_conflict) return outcome;
   plans_.adopt(plan);
@@ -207,7 +223,7 @@ std::optional<Queue> Reducer::prepare_device(Call& call, const ReduceOptions& op
   }
   call.vote([&] {
     flattener_.download([&](std::size_t position) {
-      return !result.outcome.rows[leaves_->cells[position]].is_device_job(result.device_jobs);
+      return !result.outcome.rows[leaves_->fields[position]].is_device_job(result.device_jobs);
     });
     reserve();
   });

@@ -19,7 +19,7 @@ struct ContributionTable {
 
   std::shared_ptr<const Outcome> outcome;
   double weight = 0;            ///< the denominator of every mean, unless there are `weights`
-  std::vector<double> weights;  ///< for each cell
+  std::vector<double> weights;  ///< for each field
   Findings findings;
 };
 

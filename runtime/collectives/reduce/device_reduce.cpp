@@ -113,9 +113,9 @@ class RoundReducer {
       const TensorJob& job = *chunk[i].job;
       const std::uint8_t* found = reductions[i].found;
       for (int rank = 0; rank < size_; ++rank) {
-        if (job.weights[rank] != 0 && *found++ != 0) findings.non_finite_sources.emplace(job.cell, rank);
+        if (job.weights[rank] != 0 && *found++ != 0) findings.non_finite_sources.emplace(job.field, rank);
       }
-      if (*found != 0) findings.overflows.insert(job.cell);
+      if (*found != 0) findings.overflows.insert(job.field);
     }
   }
 

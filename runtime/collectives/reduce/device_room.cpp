@@ -8,7 +8,7 @@
 namespace dictcomm::detail {
 namespace {
 
-bool may_be_on_device(const Outcome::Row& row) { return row.on_device && row.counts.contributors != 0; }
+bool may_be_on_device(const Outcome::Row& row) { return row.given.on_device && row.counts.contributors != 0; }
 
 /// Never zero, as an empty tensor needs an address too.
 std::size_t result_bytes(const Outcome& outcome, const Outcome::Row& row) {
@@ -24,7 +24,7 @@ bool spare_suffices(const Outcome& outcome, std::uint32_t ranks) {
   std::size_t bytes = 0;
   for (const Outcome::Row& row : outcome.rows) {
     if (!may_be_on_device(row)) continue;
-    all_have_one |= !row.on_host && row.counts.holders == ranks;
+    all_have_one |= !row.given.on_host && row.counts.holders == ranks;
     bytes += result_bytes(outcome, row);
   }
   return all_have_one && bytes <= Devices::kSpareBytes;
@@ -35,9 +35,9 @@ DeviceRoom measure_room(const ResultBuilder::Request& request, const Group& grou
   DeviceRoom room;
   std::size_t written_back = 0;
   std::size_t chunked = 0;
-  for (const std::uint32_t cell : outcome.order) {
-    const Outcome::Row& row = outcome.rows[cell];
-    const Leaf* own = request.leaves.at(cell);
+  for (const std::uint32_t field : outcome.order) {
+    const Outcome::Row& row = outcome.rows[field];
+    const Leaf* own = request.leaves.at(field);
     const bool holds = own != nullptr && own->form().has_elements();
     if (!may_be_on_device(row) || !(holds ? own->form().is_on_device() : devices.gpu() != nullptr)) continue;
     room.is_needed = true;

@@ -8,7 +8,7 @@ namespace dictcomm::detail {
 
 /// Whether a single number's result is worked out in integers.
 inline bool is_exact(const Outcome::Row& row) {
-  return row.form().op() >= Op::any || ((row.dtypes & ~kIntegerDTypes) == 0 && row.counts.weighted == 0);
+  return row.form().op() >= Op::any || ((row.given.dtypes & ~kIntegerDTypes) == 0 && row.counts.weighted == 0);
 }
 
 /// Turns the columns of all ranks' total into results, and writes each to its target. Returns whether all are finite.

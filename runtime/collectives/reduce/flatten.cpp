@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
-#include "runtime/collectives/reduce/device_reduce.hpp"
 #include "runtime/collectives/reduce/kernels.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/dict_storage.hpp"
@@ -42,13 +42,17 @@ inline void check_choice(Op op, double weight, const Path* rule) {
 
 inline bool is_single_number(const TensorState& tensor) { return tensor.numel == 1 && !is_complex(tensor.dtype); }
 
+inline std::uint8_t flags_of(const TensorState& tensor) {
+  return Form::kTensor | (tensor.device.is_host() ? 0 : Form::kOnDevice);
+}
+
 /// Of a value without tags. Strings and bytes, which have no form, get a head that no other has.
 inline Form::Head head_for(const Value& value, Op op, bool is_tagged) {
   Form::Head head;
   if (value.kind() == Kind::tensor) {
     const TensorState& tensor = TensorAccess::state(value.as<Tensor>());
     head = head_of(is_single_number(tensor) ? Category::number : Category::tensor, op, tensor.dtype);
-    head.flags = Form::kTensor | (tensor.device.is_host() ? 0 : Form::kOnDevice);
+    head.flags = flags_of(tensor);
   } else if (is_scalar(value)) {
     head = head_of(Category::number, op, scalar_dtype(value.kind()));
   } else if (value.kind() == Kind::dict) {
@@ -62,15 +66,20 @@ inline Form::Head head_for(const Value& value, Op op, bool is_tagged) {
   return head;
 }
 
-/// What lies beneath the value's tags, if it has this form; otherwise null.
-inline const Value* match(const Form& form, const Value& value, Op op) {
+/// What lies beneath the value's tags, if it has this form, whatever the operation; otherwise null.
+__attribute__((always_inline)) inline const Value* match(const Form& form, const Value& value) {
   const Value* inner = &value;
   for (const std::string& tag : form.tags) {
     if (inner->kind() != Kind::tagged || !ValueAccess::has_tag(*inner, tag)) return nullptr;
     inner = &ValueAccess::untagged(*inner);
   }
-  if (head_for(*inner, op, inner != &value) != form.head) return nullptr;
-  if (inner->kind() == Kind::tensor) return inner->as<Tensor>().shape() == form.shape ? inner : nullptr;
+  if (inner->kind() == Kind::tensor) {
+    const TensorState& tensor = TensorAccess::state(inner->as<Tensor>());
+    const bool is_alike = (form.head.flags & ~Form::kTagged) == flags_of(tensor) && tensor.dtype == form.dtype() &&
+                          tensor.shape == form.shape && form.category() != Category::tied;
+    return is_alike ? inner : nullptr;
+  }
+  if (head_for(*inner, form.op(), inner != &value) != form.head) return nullptr;
   return inner->kind() != Kind::list || inner->as<List>().size() == form.extent ? inner : nullptr;
 }
 
@@ -115,11 +124,11 @@ Leaves& Flattener::run(const Request& request, KeyTable& table) {
   Recent& recent = find_recent();
   leaves_ = &recent.leaves;
   read_options();
-  if (is_alike(recent) && refresh() && (!request.in_place || ranges_.are_separate())) return *leaves_;
+  if (is_alike(recent) && refresh(recent) && (!request.in_place || are_separate(recent))) return *leaves_;
 
-  recent.is_complete = false;
+  recent.is_complete = recent.is_separate = false;
   walk();
-  if (request.in_place && !ranges_.are_separate() && find_ties()) walk();
+  if (request.in_place && !are_separate(recent) && find_ties()) walk();
   recent.version = DictStorage::version(request.dict);
   recent.op = request.options.op;
   recent.absent_is_zero = request.options.missing == Missing::zero;
@@ -145,11 +154,12 @@ inline void Flattener::read_options() {
   const ReduceOptions& options = request_->options;
   check_choice(options.op, options.weight.value, nullptr);
   std::vector<double>& weights = leaves_->weights;
-  weights.assign(1, options.weight.value);
+  weights.resize(1);
+  weights[0] = options.weight.value + 0.0;  // never -0, which would turn a sum's identity into +0
   for (const KeyRule& rule : options.rules) {
     check_choice(rule.op.value_or(Op::sum), rule.weight.value_or(1).value, &rule.key);
     if (rule.key.keys().empty()) throw Error(Errc::invalid_argument, "a rule has an empty path");
-    if (rule.weight) weights.resize(2 + (&rule - options.rules.data()), rule.weight->value);
+    if (rule.weight) weights.resize(2 + (&rule - options.rules.data()), rule.weight->value + 0.0);
   }
 }
 
@@ -168,23 +178,22 @@ inline void Flattener::begin() {
     for (Leaf& leaf : leaves.all) leaf.is_skipped = false;
   }
   leaves.scattered.clear();
-  leaves.tensor_bytes = 0;
   leaves.any_on_device = leaves.any_skipped = leaves.any_integer_mean = false;
   definitions_.clear();
-  ranges_.clear();
 }
 
 inline void Flattener::take_tensor(Leaf& leaf, const Tensor& tensor) {
   const TensorState& state = TensorAccess::state(tensor);
-  const std::size_t bytes = state.numel * item_size(state.dtype);
   leaf.elements = state.data;
   if (!state.device.is_host() || !state.strides.empty() || !state.writable || is_complex(state.dtype) ||
-      (static_cast<Op>(leaf.op) == Op::mean && (is_integral(state.dtype) || leaves_->weights[leaf.weight] != 1))) {
+      (leaf.op() == Op::mean && (is_integral(state.dtype) || leaves_->weights[leaf.weight] != 1))) {
     check_tensor(leaf, tensor);
   }
-  if (request_->in_place) ranges_.add(state.data, bytes, state.strides.empty());
-  if (is_single_number(state)) return;
-  leaves_->tensor_bytes += bytes;
+}
+
+void Flattener::count_tensor(const Leaf& leaf, const Tensor& tensor) {
+  if (is_single_number(TensorAccess::state(tensor))) return;
+  leaves_->tensor_bytes += tensor.byte_size();
   if (leaves_->tensor_bytes > std::min<std::uint64_t>(request_->limits.max_bytes, INT64_MAX)) [[unlikely]] {
     refuse(Errc::limit_exceeded, leaf.value,
            fmt::format("takes the tensors past max_bytes, which is {}", request_->limits.max_bytes));
@@ -193,7 +202,7 @@ inline void Flattener::take_tensor(Leaf& leaf, const Tensor& tensor) {
 
 void Flattener::check_tensor(Leaf& leaf, const Tensor& tensor) {
   const DType dtype = tensor.dtype();
-  const auto op = static_cast<Op>(leaf.op);
+  const auto op = leaf.op();
   const auto refuse_tensor = [&](const std::string& why) {
     refuse(Errc::invalid_argument, leaf.value, "is " + describe(*leaf.value) + ", " + why);
   };
@@ -220,7 +229,6 @@ void Flattener::check_tensor(Leaf& leaf, const Tensor& tensor) {
 }
 
 inline void Flattener::take(Leaf& leaf, const Value& bare_value) {
-  leaf.kind = static_cast<std::uint8_t>(leaf.value->kind());
   if (bare_value.kind() == Kind::tensor) {
     take_tensor(leaf, bare_value.as<Tensor>());
   } else if (bare_value.kind() >= Kind::list) {
@@ -231,30 +239,50 @@ inline void Flattener::take(Leaf& leaf, const Value& bare_value) {
 }
 
 /// False if some value has not the form that it had. Containers come first, so no pointer is followed unchecked.
-inline bool Flattener::refresh() {
+inline bool Flattener::refresh(Recent& recent) {
   begin();
-  for (Leaf& leaf : leaves_->all) {
-    const auto kind = static_cast<Kind>(leaf.kind);
-    if (kind == Kind::real || kind == Kind::integer) {
-      if (leaf.value->kind() != kind) return false;
-      leaf.bits = ValueAccess::bits(*leaf.value);
+  bool has_moved = false;
+  const auto refresh_real = [](Leaf& leaf) {
+    if (leaf.value->kind() != Kind::real) return false;
+    leaf.bits = ValueAccess::bits(*leaf.value);
+    return true;
+  };
+  const std::span<Leaf> all = leaves_->all;
+  const std::size_t leading = leaves_->leading_reals;
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < leading; ++i) {
+    if (!refresh_real(all[i])) return false;
+  }
+  for (Leaf& leaf : all.subspan(leading)) {
+    if (leaf.is_real) {
+      if (!refresh_real(leaf)) return false;
     } else if (leaf.value != nullptr) {
-      const Value* inner = match(leaf.form(), *leaf.value, static_cast<Op>(leaf.op));
-      if (inner == nullptr || (inner->kind() >= Kind::list && version_of(*inner) != leaf.version)) return false;
-      take(leaf, *inner);
+      const Value* inner = match(leaf.form(), *leaf.value);
+      if (inner == nullptr) return false;
+      if (inner->kind() == Kind::tensor) {
+        const void* const before = leaf.elements;
+        take_tensor(leaf, inner->as<Tensor>());
+        has_moved |= leaf.elements != before;
+      } else if (inner->kind() < Kind::list) {
+        leaf.bits = ValueAccess::bits(*inner);
+      } else if (version_of(*inner) != leaf.version) {
+        return false;
+      }
     }
   }
+  if (has_moved || !leaves_->scattered.empty()) recent.is_separate = false;
   return true;
 }
 
 void Flattener::add_entries(std::size_t count) {
   entries_ += count;
   if (entries_ > request_->limits.max_entries) throw_too_many(request_->limits.max_entries);
+  if (leaves_->all.size() < entries_) leaves_->resize(entries_);
 }
 
 inline Flattener::Step Flattener::descend(const Step& parent, const Key& key) const {
   const std::uint64_t hash = child_hash(parent.hash, key);
-  KeyNode* node = parent.node != nullptr ? table_->child(parent.node, key, hash) : nullptr;
+  KeyNode* node = parent.node != nullptr ? table_->index().find(parent.node, key, hash) : nullptr;
   Step step{&parent, &key, node, hash, parent.depth, parent.op, parent.weight};
   if (!rules_.empty()) apply_rules(step);
   return step;
@@ -270,25 +298,48 @@ void Flattener::apply_rules(Step& step) const {
   }
 }
 
-inline void Flattener::visit(const Step& parent, const Key& key, const Value& value) {
-  Step step = descend(parent, key);
-  // A scalar has no more to its form than the head.
-  const Slot* slot = step.node != nullptr ? step.node->recent : nullptr;
-  if (slot == nullptr || !is_scalar(value) ||
-      slot->form.head != head_of(Category::number, step.op, scalar_dtype(value.kind())))
-    return visit_general(step, value);
-  leaves_->all.emplace_back() = {&value,
-                                 slot,
-                                 {ValueAccess::bits(value)},
-                                 step.weight,
-                                 static_cast<std::uint8_t>(value.kind()),
-                                 static_cast<std::uint8_t>(step.op),
-                                 false};
+inline Leaf& Flattener::add_leaf(const Value* value, const Slot* slot, Op op, std::uint32_t weight) {
+  const bool is_real = value != nullptr && value->kind() == Kind::real && op < Op::any;
+  leaves_->slots[walked_] = slot;
+  return leaves_->all[walked_++] = {
+             value, slot != nullptr ? &slot->form : nullptr, {}, weight, static_cast<std::uint8_t>(op), false, is_real};
+}
+
+/// Does what visit() does for a run of reals whose slots are at hand, with its state in registers. Gives the run's end.
+inline Flattener::Entry Flattener::visit_reals(const Step& parent, Entry entry) {
+  if (parent.node == nullptr || !rules_.empty() || parent.op >= Op::any) return entry;
+  const Step above = parent;
+  const Form::Head real = head_of(Category::number, above.op, DType::f64);  // which is all there is to its form
+  const KeyTable::Index index = table_->index();
+  Leaf* const leaves = leaves_->all.data();
+  const Slot** const slots = leaves_->slots.data();
+  std::size_t next = walked_;
+  for (; entry != Entry() && entry->value.kind() == Kind::real; ++entry) {
+    const KeyNode* node = index.find(above.node, entry->key, child_hash(above.hash, entry->key));
+    const Slot* slot = node != nullptr ? node->recent : nullptr;
+    if (slot == nullptr || slot->form.head != real) break;
+    slots[next] = slot;
+    leaves[next++] = {&entry->value, &slot->form, {ValueAccess::bits(entry->value)}, above.weight, real.op_code,
+                      false,         true};
+  }
+  walked_ = next;
+  return entry;
+}
+
+void Flattener::visit_entries(const Step& parent, const Dict& dict) {
+  constexpr std::size_t kPrefetched = 256;
+  add_entries(dict.size());
+  if (const KeyTable::Index index = table_->index(); index.is_large()) {
+    for (const Dict::Entry& entry : dict | std::views::take(kPrefetched))
+      index.prefetch(child_hash(parent.hash, entry.key));
+  }
+  for (Entry entry = dict.begin(); (entry = visit_reals(parent, entry)) != dict.end(); ++entry)
+    visit(descend(parent, entry->key), entry->value);
 }
 
 void Flattener::walk() {
   begin();
-  leaves_->all.clear();
+  leaves_->tensor_bytes = 0;
   leaves_->covering_plan = 0;
   walked_tensors_.clear();
   const ReduceOptions& options = request_->options;
@@ -297,9 +348,11 @@ void Flattener::walk() {
   std::ranges::sort(rules_);
 
   const Step root{nullptr, nullptr, &table_->root(), 0, 1, options.op, 0};
-  entries_ = 0;
-  add_entries(request_->dict.size());
-  for (const auto& [key, value] : request_->dict) visit(root, key, value);
+  entries_ = walked_ = 0;
+  visit_entries(root, request_->dict);
+  leaves_->resize(walked_);
+  leaves_->leading_reals =
+      static_cast<std::size_t>(std::ranges::find(leaves_->all, false, &Leaf::is_real) - leaves_->all.begin());
   if (options.missing != Missing::zero) return;
   // A key that this rank lacks counts with this rank's weight for it, which only this rank's rules can tell.
   std::unordered_set<std::uint64_t> added;
@@ -308,28 +361,29 @@ void Flattener::walk() {
   }
 }
 
-void Flattener::visit_general(Step& step, const Value& value) {
+void Flattener::visit(Step step, const Value& value) {
   const auto deepen = [&] {
     if (step.depth++ >= request_->limits.max_depth) throw_too_deep(request_->limits.max_depth);
   };
   const Value* inner = &value;
   for (; inner->kind() == Kind::tagged; inner = &ValueAccess::untagged(*inner)) deepen();
   const Slot* slot = step.node != nullptr ? step.node->recent : nullptr;
-  if (slot == nullptr || !tied_to_.empty() || match(slot->form, value, step.op) == nullptr)
+  if (slot == nullptr || !tied_to_.empty() || match(slot->form, value) == nullptr ||
+      (slot->form.has_elements() && slot->form.op() != step.op))
     slot = find_slot(step, form_of(step, value));
-  if (request_->in_place && inner->kind() == Kind::tensor) walked_tensors_.emplace_back(leaves_->all.size(), step.hash);
-  take(leaves_->all.emplace_back() = {&value, slot, {}, step.weight, 0, static_cast<std::uint8_t>(step.op), false},
-       *inner);
+  if (request_->in_place && inner->kind() == Kind::tensor) walked_tensors_.emplace_back(walked_, step.hash);
+  Leaf& leaf = add_leaf(&value, slot, step.op, step.weight);
+  take(leaf, *inner);
+  if (inner->kind() == Kind::tensor) count_tensor(leaf, inner->as<Tensor>());
 
   if (inner->kind() < Kind::list) return;
   deepen();
   if (inner->kind() == Kind::dict) {
-    add_entries(inner->as<Dict>().size());
-    for (const auto& [key, child] : inner->as<Dict>()) visit(step, key, child);
+    visit_entries(step, inner->as<Dict>());
   } else {
     const auto& list = inner->as<List>();
     add_entries(list.size());
-    for (std::size_t i = 0; i < list.size(); ++i) visit(step, i, list[i]);
+    for (std::size_t i = 0; i < list.size(); ++i) visit(descend(step, i), list[i]);
   }
 }
 
@@ -364,91 +418,11 @@ const Slot* Flattener::find_slot(const Step& step, const Form& form) {
 
 void Flattener::add_rule(const Step& parent, std::span<const Key> keys, std::unordered_set<std::uint64_t>& added) {
   const Step step = descend(parent, keys[0]);
-  if (added.insert(step.hash).second)
-    leaves_->all.push_back({nullptr, find_slot(step, {{Category::rule}}), {}, step.weight, 0, 0, false});
+  if (added.insert(step.hash).second) {
+    leaves_->resize(walked_ + 1);
+    add_leaf(nullptr, find_slot(step, {{Category::rule}}), Op::sum, step.weight);
+  }
   if (keys.size() > 1) add_rule(step, keys.subspan(1), added);
-}
-
-bool Flattener::find_ties() {
-  const auto leaf = [this](std::size_t tensor) -> const Leaf& { return leaves_->all[walked_tensors_[tensor].first]; };
-  std::vector<const Tensor*> tensors(walked_tensors_.size());
-  for (std::size_t i = 0; i < tensors.size(); ++i) tensors[i] = &leaf(i).value->as<Tensor>();
-  const Overlaps overlaps = find_overlaps(tensors);
-  if (overlaps.clash) {
-    const auto [first, second] = *overlaps.clash;
-    refuse(Errc::invalid_argument, leaf(first).value,
-           fmt::format("overlaps {} in memory, so it cannot be reduced in place",
-                       first == second ? "itself" : path_text(leaf(second).value)));
-  }
-  // Ranks may list the keys in different orders, and must still pick the same one to reduce.
-  const auto merit = [&](std::size_t tensor) {
-    const std::uint64_t hash = walked_tensors_[tensor].second;
-    return std::pair(request_->holders != nullptr ? request_->holders->at(hash) : 0, ~hash);
-  };
-  for (const std::vector<std::size_t>& tie : overlaps.ties) {
-    const std::size_t best = std::ranges::max(tie, {}, merit);
-    const Leaf& chosen = leaf(best);
-    for (const std::size_t tensor : tie) {
-      if (tensor == best) continue;
-      const Leaf& other = leaf(tensor);
-      tied_to_[other.value] = walked_tensors_[best].second;
-      if (other.op != chosen.op || (static_cast<Op>(other.op) == Op::mean &&
-                                    leaves_->weights[other.weight] != leaves_->weights[chosen.weight])) {
-        refuse(Errc::invalid_argument, other.value,
-               "is the same tensor as " + path_text(chosen.value) + ", but has another operation or weight");
-      }
-    }
-  }
-  return !tied_to_.empty();
-}
-
-void Flattener::read_elements(bool all) {
-  for (const std::uint32_t position : leaves_->scattered) {
-    Leaf& leaf = leaves_->all[position];
-    if (leaf.form().has_elements() && !leaf.form().is_on_device())
-      leaf.elements = copies_.emplace_back(readable(leaf.value->as<Tensor>())).raw_data();
-  }
-  download([&](std::size_t position) { return all || leaves_->all[position].form().category() == Category::number; });
-}
-
-void Flattener::download(const std::function<bool(std::size_t position)>& wanted) {
-  std::vector<Leaf*> chosen;
-  std::vector<const Tensor*> tensors;
-  for (const std::uint32_t position : leaves_->scattered) {
-    Leaf& leaf = leaves_->all[position];
-    if (!leaf.is_only_on_device() || !wanted(position)) continue;
-    chosen.push_back(&leaf);
-    tensors.push_back(&leaf.value->as<Tensor>());
-  }
-  if (chosen.empty()) return;
-  Queue queue = devices_.queue(request_->options.stream);
-  auto leaf = chosen.begin();
-  for (Tensor& copy : copy_tensors(queue, tensors, Device()))
-    (*leaf++)->elements = copies_.emplace_back(std::move(copy)).raw_data();
-}
-
-void Flattener::find_non_finite() {
-  Leaves& leaves = *leaves_;
-  std::vector<const Tensor*> on_device;
-  for (const std::uint32_t position : leaves.scattered) {
-    const Leaf& leaf = leaves.all[position];
-    if (leaves.contributes(leaf) && leaf.is_only_on_device()) on_device.push_back(&leaf.value->as<Tensor>());
-  }
-  std::vector<bool> finite;
-  if (!on_device.empty()) {
-    Queue queue = devices_.queue(request_->options.stream);
-    finite = finite_on_device(queue, on_device);
-  }
-  auto next = finite.begin();
-  for (Leaf& leaf : leaves.all) {
-    if (static_cast<Kind>(leaf.kind) == Kind::real && is_finite(std::bit_cast<double>(leaf.bits))) continue;
-    if (!leaves.contributes(leaf) ||
-        (leaf.is_only_on_device() ? *next++ : all_finite(leaf.form().dtype(), leaf.data(), leaf.form().extent)))
-      continue;
-    if (request_->options.non_finite == NonFinite::error)
-      refuse(Errc::non_finite, leaf.value, "holds a NaN or an infinity");
-    leaves.any_skipped = leaf.is_skipped = true;
-  }
 }
 
 void Flattener::refuse(Errc code, const Value* value, const std::string& why) const {

@@ -49,6 +49,7 @@ class Flattener {
   void forget_keys();
 
  private:
+  using Entry = Dict::Iterator<const Dict::Entry>;
   /// Where the walk stands.
   struct Step {
     const Step* parent;
@@ -67,6 +68,7 @@ class Flattener {
     Leaves leaves;
     std::uint64_t version = 0;  // of the dict's layout
     bool is_complete = false;   // every leaf has a slot, and none is tied
+    bool is_separate = false;   // the tensors are contiguous, on the host, and known to share no memory
     Op op = Op::sum;
     bool absent_is_zero = false;
     std::vector<KeyRule> rules;
@@ -76,18 +78,22 @@ class Flattener {
   void read_options();
   bool is_alike(const Recent& recent) const;
   void begin();
-  bool refresh();
+  bool refresh(Recent& recent);
+  bool are_separate(Recent& recent);
   void walk();
   void add_entries(std::size_t count);
   Step descend(const Step& parent, const Key& key) const;
   void apply_rules(Step& step) const;
-  void visit(const Step& parent, const Key& key, const Value& value);
-  void visit_general(Step& step, const Value& value);
+  Leaf& add_leaf(const Value* value, const Slot* slot, Op op, std::uint32_t weight);
+  Entry visit_reals(const Step& parent, Entry entry);
+  void visit_entries(const Step& parent, const Dict& dict);
+  void visit(Step step, const Value& value);
   const Slot* find_slot(const Step& step, const Form& form);
   Form form_of(const Step& step, const Value& value) const;
   void add_rule(const Step& parent, std::span<const Key> keys, std::unordered_set<std::uint64_t>& added);
   void take(Leaf& leaf, const Value& bare_value);
   void take_tensor(Leaf& leaf, const Tensor& tensor);
+  void count_tensor(const Leaf& leaf, const Tensor& tensor);
   void check_tensor(Leaf& leaf, const Tensor& tensor);
   bool find_ties();
   [[noreturn]] void refuse(Errc code, const Value* value, const std::string& why) const;
@@ -100,7 +106,8 @@ class Flattener {
   std::size_t last_replaced_ = 0;
   Leaves* leaves_ = nullptr;
 
-  std::uint64_t entries_ = 0;
+  std::uint64_t entries_ = 0;  // of the containers met so far, for which there are leaves to be filled
+  std::size_t walked_ = 0;     // of those
   std::vector<std::pair<std::uint64_t, std::uint32_t>> rules_;  // their paths' hashes and their positions, sorted
   ByteWriter definitions_;
   std::vector<Tensor> copies_;

@@ -19,8 +19,9 @@ DICTCOMM_ELEMENTWISE void combine_loop(const void* left, const void* right, void
 
 template <class T>
 DICTCOMM_ELEMENTWISE bool finite_loop(const void* elements, std::size_t count) {
-  std::conditional_t<sizeof(T) < 8, std::uint32_t, std::uint64_t> non_finite = 0;
-  for (std::size_t i = 0; i < count; ++i) non_finite |= is_finite(static_cast<const T*>(elements)[i]) ? 0U : ~0U;
+  using Lane = std::conditional_t<sizeof(T) < 8, std::uint32_t, std::uint64_t>;
+  Lane non_finite = 0;
+  for (std::size_t i = 0; i < count; ++i) non_finite |= is_finite(static_cast<const T*>(elements)[i]) ? 0 : ~Lane{0};
   return non_finite == 0;
 }
 

@@ -9,8 +9,8 @@
 namespace dictcomm::detail {
 namespace {
 
-std::uint64_t slot_hash(const KeyNode& node, const Form& form) {
-  std::uint64_t hash = mix_hash(mix_hash(node.hash, std::bit_cast<std::uint32_t>(form.head)), form.extent);
+std::uint64_t form_hash(std::uint64_t seed, const Form& form) {
+  std::uint64_t hash = mix_hash(mix_hash(seed, std::bit_cast<std::uint32_t>(form.head)), form.extent);
   for (const std::int64_t extent : form.shape) hash = mix_hash(hash, static_cast<std::uint64_t>(extent));
   for (const std::string& tag : form.tags) hash = mix_hash(hash, hash_bytes(bytes_of(tag)));
   return hash;
@@ -53,12 +53,14 @@ std::uint64_t path_hash(std::span<const Key> keys) {
   return hash;
 }
 
+std::size_t KeyTable::FormHash::operator()(const Form& form) const { return form_hash(0, form); }
+
 KeyTable::KeyTable() : index_(256) { nodes_.emplace_back(0, nullptr, 0); }
 
 const Slot* KeyTable::find(KeyNode& node, const Form& form) {
   if (node.recent == nullptr || node.recent->form == form) return node.recent;
   if (node.first->form == form) return node.recent = node.first;
-  for (auto [entry, end] = by_form_.equal_range(slot_hash(node, form)); entry != end; ++entry) {
+  for (auto [entry, end] = by_form_.equal_range(form_hash(node.hash, form)); entry != end; ++entry) {
     if (entry->second->node == &node && entry->second->form == form) return node.recent = entry->second;
   }
   return nullptr;
@@ -101,12 +103,14 @@ void KeyTable::define(ByteView definitions, std::uint64_t max_depth) {
     if (form.tags.size() > max_depth) throw_corrupt("a key was announced at an impossible depth");
     if (find(*node, form) != nullptr) continue;
     if (size() == kMaxSlots) throw_too_many(kMaxSlots);
-    const Slot* slot = &slots_.emplace_back(static_cast<std::uint32_t>(size()), node, std::move(form));
+    const bool is_like_last = !slots_.empty() && slots_.back().form == form;
+    const Form& shared = is_like_last ? slots_.back().form : *forms_.insert(std::move(form)).first;
+    const Slot* slot = &slots_.emplace_back(static_cast<std::uint32_t>(size()), node, shared);
     by_id_.push_back(slot);
     if (node->first == nullptr) {
       node->first = slot;
     } else {
-      by_form_.emplace(slot_hash(*node, slot->form), slot);
+      by_form_.emplace(form_hash(node->hash, slot->form), slot);
     }
     node->recent = slot;
   }
@@ -116,11 +120,11 @@ KeyNode& KeyTable::add_child(KeyNode& parent, const Key& key) {
   if (4 * nodes_.size() > index_.size()) {
     index_.assign(2 * index_.size(), nullptr);
     for (KeyNode& node : nodes_) {
-      if (node.parent != nullptr) position(index_, node.parent, node.key, node.hash) = &node;
+      if (node.parent != nullptr) index().find(node.parent, node.key, node.hash) = &node;
     }
   }
   const std::uint64_t hash = child_hash(parent.hash, key);
-  KeyNode*& child = position(index_, &parent, key, hash);
+  KeyNode*& child = index().find(&parent, key, hash);
   if (child == nullptr) child = &nodes_.emplace_back(key, &parent, hash);
   return *child;
 }

@@ -4,6 +4,7 @@
 #include <memory_resource>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include <dictcomm/detail/byte_stream.hpp>
@@ -70,8 +71,8 @@ struct KeyNode {
   const std::uint64_t hash;
   const Slot* first = nullptr;
   const Slot* recent = nullptr;  ///< the last slot looked up here
-  std::uint64_t visit = 0;       ///< `cell` holds while this is the table's latest visit
-  std::uint32_t cell = 0;
+  std::uint64_t visit = 0;       ///< `field` holds while this is the table's latest visit
+  std::uint32_t field = 0;
 
   Path path() const;
 };
@@ -81,13 +82,13 @@ std::uint64_t path_hash(std::span<const Key> keys);
 
 /// A path with a form. Its id stands for both on the wire.
 struct Slot {
-  Slot(std::uint32_t number, KeyNode* at, Form&& its) : id(number), node(at), form(std::move(its)) {}
+  Slot(std::uint32_t number, KeyNode* at, const Form& its) : id(number), node(at), form(its) {}
 
   std::uint32_t id;
-  mutable std::uint32_t entry = 0;  ///< holds while `visit` is the table's latest
+  mutable std::uint32_t entry = 0;  ///< in some plan; in the marked one while `visit` is the table's latest
   mutable std::uint64_t visit = 0;
   KeyNode* node;
-  Form form;
+  const Form& form;  ///< shared by all slots that have it, so it stays in the cache
 };
 
 /// The ids that the ranks share. It only grows, and only by definitions that all ranks apply in the same order.
@@ -95,13 +96,27 @@ class KeyTable {
  public:
   static constexpr std::uint32_t kMaxSlots = 1U << 28;
 
+  /// The nodes, by the hashes of their paths.
+  struct Index {
+    /// Null if unknown, and then it is where the node belongs.
+    KeyNode*& find(const KeyNode* parent, const Key& key, std::uint64_t hash) const {
+      const std::size_t mask = nodes.size() - 1;
+      std::size_t at = hash & mask;
+      while (nodes[at] != nullptr && (nodes[at]->parent != parent || nodes[at]->key != key)) at = (at + 1) & mask;
+      return nodes[at];
+    }
+    /// Whether find() is likely to miss the processor's caches, unless prefetch() has come before it.
+    bool is_large() const { return nodes.size() > 8192; }
+    void prefetch(std::uint64_t hash) const { __builtin_prefetch(&nodes[hash & (nodes.size() - 1)]); }
+
+    std::span<KeyNode*> nodes;
+  };
+
   KeyTable();
 
   KeyNode& root() { return nodes_.front(); }
-  /// Null if unknown. `hash` is the child's.
-  KeyNode* child(const KeyNode* parent, const Key& key, std::uint64_t hash) {
-    return position(index_, parent, key, hash);
-  }
+  /// It lasts until the next define().
+  Index index() { return {index_}; }
   const Slot* find(KeyNode& node, const Form& form);
   const Slot& slot(std::uint32_t id) const {
     if (id >= by_id_.size()) throw_corrupt("a message uses a key that was never announced");
@@ -117,18 +132,17 @@ class KeyTable {
   void define(ByteView definitions, std::uint64_t max_depth);
 
  private:
-  static KeyNode*& position(std::span<KeyNode*> index, const KeyNode* parent, const Key& key, std::uint64_t hash) {
-    const std::size_t mask = index.size() - 1;
-    std::size_t at = hash & mask;
-    while (index[at] != nullptr && (index[at]->parent != parent || index[at]->key != key)) at = (at + 1) & mask;
-    return index[at];
-  }
+  struct FormHash {
+    std::size_t operator()(const Form& form) const;
+  };
+
   KeyNode& add_child(KeyNode& parent, const Key& key);
 
   std::pmr::monotonic_buffer_resource arena_;  // so that a new key costs no malloc
   std::pmr::deque<KeyNode> nodes_{&arena_};
   std::uint64_t visits_ = 0;
   std::vector<KeyNode*> index_;  // open addressing, at most a quarter full
+  std::unordered_set<Form, FormHash> forms_;
   std::pmr::deque<Slot> slots_{&arena_};
   std::vector<const Slot*> by_id_;
   std::unordered_multimap<std::uint64_t, const Slot*> by_form_;  // all but each node's first

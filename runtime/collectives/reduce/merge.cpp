@@ -29,14 +29,14 @@ void weave(Slots& slots, const Partial& part, KeyTable& table) {
 
 }  // namespace
 
-Partial* Merger::run(std::span<const ByteView> messages, bool absent_is_zero) {
+Partial* Merger::run(std::span<const ByteView> messages, bool absent_is_zero, int read_ahead) {
   size_ = messages.size();
   for (const ByteView message : messages) {
     if ((ByteReader(message).get<Partial::Header>().flags & Partial::kNewKeys) != 0) return nullptr;
   }
   bool plans_differ = false;
   for (std::size_t i = 0; i < size_; ++i) {
-    parts_[i].read(messages[i], plans_, absent_is_zero);
+    if (std::cmp_not_equal(i, read_ahead)) parts_[i].read(messages[i], plans_, absent_is_zero);
     plans_differ |= parts_[i].plan != parts_[0].plan;
   }
   if (plans_differ) unite();

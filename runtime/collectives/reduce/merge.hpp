@@ -14,7 +14,11 @@ class Merger {
   explicit Merger(PlanCache& plans) : plans_(plans) {}
 
   /// Takes the lowest block first, and keeps pointers into the messages. Null if some rank has new keys.
-  Partial* run(std::span<const ByteView> messages, bool absent_is_zero);
+  Partial* run(std::span<const ByteView> messages, bool absent_is_zero, int read_ahead = -1);
+  /// Reads this rank's message while the others travel. run() is then to be told so.
+  void read_ahead(int rank, ByteView message, bool absent_is_zero) {
+    parts_[rank].read(message, plans_, absent_is_zero);
+  }
   /// A Merge. What it writes has a size that depends on the keys, and not on the ranks.
   void merge(ByteView left, ByteView right, bool absent_is_zero, ByteWriter& out);
   /// Each message of the last run(), with the plan of its result.

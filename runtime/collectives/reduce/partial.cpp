@@ -22,6 +22,16 @@ constexpr double kInherited = -1;
 std::size_t words_for(std::size_t bits) { return (bits + 63) / 64; }
 bool has_bit(const std::uint64_t* bitmap, std::size_t bit) { return (bitmap[bit / 64] >> bit % 64 & 1) != 0; }
 
+/// Visits those of the first `count` bits that are set. With no bitmap, all are.
+template <class Visit>
+void for_each_bit(const std::uint64_t* bitmap, std::size_t count, Visit visit) {
+  for (std::size_t first = 0; first < count; first += 64) {
+    const std::uint64_t wanted = count - first < 64 ? (std::uint64_t{1} << (count - first)) - 1 : UINT64_MAX;
+    for (std::uint64_t bits = bitmap != nullptr ? bitmap[first / 64] & wanted : wanted; bits != 0; bits &= bits - 1)
+      visit(first + std::countr_zero(bits));
+  }
+}
+
 /// Room for a section, to be filled before the next is added.
 template <class T>
 inline T* add(ByteWriter& out, std::size_t count) {
@@ -67,34 +77,71 @@ void fill_identities(const Plan& plan, double* reals, Int128* exacts) {
   constexpr Int128 kExacts[] = {0, 0, kBeyond, -kBeyond, 1, 0, 1};
   for (const Plan::Column& column : plan.columns)
     std::fill(reals + column.begin, reals + column.end, kReals[static_cast<int>(column.op)]);
-  for (const std::uint32_t cell : plan.exacts) *exacts++ = kExacts[plan.cells[cell].slot->form.head.op_code];
+  for (const std::uint32_t field : plan.exacts) *exacts++ = kExacts[plan.fields[field].slot->form.head.op_code];
 }
 
-inline void pack_number(const Plan& plan, const Leaf& leaf, std::uint32_t cell, double* reals, Int128* exacts) {
+inline void pack_number(const Plan& plan, const Leaf& leaf, std::uint32_t field, double* reals, Int128* exacts) {
   const Form& form = leaf.form();
+  if (form.dtype() == DType::f32 && form.op() < Op::any) {
+    float real = 0;
+    std::memcpy(&real, leaf.elements, sizeof real);
+    reals[field] = real;
+    return;
+  }
   const Scalar number = form.is_tensor() || form.dtype() != DType::i64
                             ? read_scalar(form.dtype(), leaf.data())
                             : Scalar{leaf.bits, static_cast<double>(leaf.bits)};
-  reals[cell] = form.op() < Op::any ? number.real : number.real != 0 ? 1 : 0;
-  if (is_integral(form.dtype()) && form.op() < Op::any) exacts[plan.cells[cell].exact] = number.exact;
+  reals[field] = form.op() < Op::any ? number.real : number.real != 0 ? 1 : 0;
+  if (is_integral(form.dtype()) && form.op() < Op::any) exacts[plan.fields[field].exact] = number.exact;
+}
+
+/// With `all_count`, no leaf is skipped or weightless.
+inline void pack_numbers(const Plan& plan, const Leaves& leaves, bool all_count, double* reals, Int128* exacts) {
+  const std::uint32_t* field = leaves.fields.data();
+  const std::uint32_t numbers = plan.numbers;
+  if (!all_count) {
+    for (const Leaf& leaf : leaves.all) {
+      if (*field++ < numbers && leaves.contributes(leaf)) pack_number(plan, leaf, field[-1], reals, exacts);
+    }
+    return;
+  }
+  const std::span<const Leaf> all = leaves.all;
+  const std::size_t leading = leaves.leading_reals;
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < leading; ++i) reals[field[i]] = std::bit_cast<double>(all[i].bits);
+  for (std::size_t i = leading; i < all.size(); ++i) {
+    if (all[i].is_real) {
+      reals[field[i]] = std::bit_cast<double>(all[i].bits);
+    } else if (field[i] < numbers && all[i].form().has_elements()) {
+      pack_number(plan, all[i], field[i], reals, exacts);
+    }
+  }
+}
+
+/// An absent number stays the identity, whatever its weight.
+inline void weigh_means(const Plan& plan, const double* weights, double weight, double* reals) {
+  for (const Plan::Column& column : plan.columns) {
+    for (std::size_t field = column.begin, end = column.op == Op::mean ? column.end : 0; field < end; ++field)
+      reals[field] *= weights != nullptr ? weights[field] : weight;
+  }
 }
 
 void pack_elements(const Plan& plan, const Leaves& leaves, bool is_whole, std::byte* elements) {
   // Each byte is written, so that none of an earlier message goes out again.
   if (!is_whole) std::memset(elements, 0, plan.element_bytes);
-  for (std::uint32_t cell = plan.numbers; cell < plan.tensors_end; ++cell) {
-    const Leaf* leaf = leaves.at(cell);
+  for (std::uint32_t field = plan.numbers; field < plan.tensors_end; ++field) {
+    const Leaf* leaf = leaves.at(field);
     if (!is_whole && (leaf == nullptr || !leaves.contributes(*leaf))) continue;
     const Form& form = leaf->form();
-    std::byte* const to = elements + plan.cells[cell].offset;
-    const std::size_t size = plan.is_wide ? plan.element_size(cell) : form.extent * item_size(form.dtype());
+    std::byte* const to = elements + plan.fields[field].offset;
+    const std::size_t size = plan.is_wide ? plan.element_size(field) : form.extent * item_size(form.dtype());
     if (plan.is_wide) {
       eager_kernels(form.dtype(), form.op())
           .widen(leaf->elements, to, form.extent, form.op() == Op::mean ? leaves.weights[leaf->weight] : 1);
     } else if (size != 0) {
       copy_bytes(to, static_cast<const std::byte*>(leaf->elements), size);
     }
-    if (cell + 1 < plan.tensors_end) std::fill(to + size, elements + plan.cells[cell + 1].offset, std::byte{});
+    if (field + 1 < plan.tensors_end) std::fill(to + size, elements + plan.fields[field + 1].offset, std::byte{});
   }
 }
 
@@ -117,16 +164,16 @@ void check_totals(const void* totals, std::size_t count, std::uint32_t ranks) {
 void Partial::pack(const Plan& plan, const Leaves& leaves, std::uint32_t flags, bool absent_is_zero, ByteWriter& out) {
   const double weight = leaves.weights[0];
   const std::span<const Leaf> all = leaves.all;
-  const std::uint32_t* const cells = leaves.cells.data();
+  const std::uint32_t* const fields = leaves.fields.data();
   flags |= (all.size() != plan.entries.size() ? kHasPresent : 0) | (leaves.any_skipped ? kHasSkipped : 0) |
            (leaves.weights.size() > 1 ? kHasWeights : 0) | (weight != 1 ? kWeighted : 0);
   add_header(out, plan, 1, flags, weight);
   if ((flags & kHasPresent) != 0) add_bitmap(out, plan, leaves, [](const Leaf& /*leaf*/) { return true; });
   if ((flags & kHasSkipped) != 0) add_bitmap(out, plan, leaves, [](const Leaf& leaf) { return leaf.is_skipped; });
   if ((flags & kHasWeights) != 0) {
-    auto* weights = add<double>(out, plan.cells.size());
-    std::fill_n(weights, plan.cells.size(), absent_is_zero ? kInherited : 0);
-    for (std::size_t i = 0; i < all.size(); ++i) weights[cells[i]] = leaves.weights[all[i].weight];
+    auto* weights = add<double>(out, plan.fields.size());
+    std::fill_n(weights, plan.fields.size(), absent_is_zero ? kInherited : 0);
+    for (std::size_t i = 0; i < all.size(); ++i) weights[fields[i]] = leaves.weights[all[i].weight];
     if (absent_is_zero) plan.inherit(weights, weight);
   }
 
@@ -138,19 +185,9 @@ void Partial::pack(const Plan& plan, const Leaves& leaves, std::uint32_t flags, 
     auto* const exacts = add<Int128>(out, plan.exacts.size());
     auto* const reals = reinterpret_cast<double*>(out.data() + start);
     if (!is_whole) fill_identities(plan, reals, exacts);
-    const bool is_weighted = (flags & (kWeighted | kHasWeights)) != 0;
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      const Leaf& leaf = all[i];
-      const std::uint32_t cell = cells[i];
-      if (static_cast<Value::Kind>(leaf.kind) == Value::Kind::real && static_cast<Op>(leaf.op) < Op::any && all_count) {
-        reals[cell] = std::bit_cast<double>(leaf.bits);
-      } else if (cell < plan.numbers && leaves.contributes(leaf)) {
-        pack_number(plan, leaf, cell, reals, exacts);
-      } else {
-        continue;
-      }
-      if (is_weighted && static_cast<Op>(leaf.op) == Op::mean) reals[cell] *= leaves.weights[leaf.weight];
-    }
+    pack_numbers(plan, leaves, all_count, reals, exacts);
+    const double* weights = (flags & kHasWeights) != 0 ? reals - plan.fields.size() : nullptr;  // the section before
+    if (weights != nullptr || weight != 1) weigh_means(plan, weights, weight, reals);
   }
   if ((flags & kRendezvous) == 0 && plan.element_bytes != 0)
     pack_elements(plan, leaves, is_whole, add_elements(out, plan));
@@ -178,15 +215,15 @@ void Partial::read(ByteView message, PlanCache& plans, bool absent_is_zero) {
     throw_corrupt("a message does not speak for its ranks");
 
   const std::size_t entry_count = plan->entries.size();
-  const std::size_t cell_count = plan->cells.size();
+  const std::size_t field_count = plan->fields.size();
   if (has_counts) {
     const auto copy = [&reader]<class T>(std::vector<T>& column, std::size_t count) {
       const T* given = take<T>(reader, count);
       column.assign(given, given + count);
     };
     copy(firsts, entry_count);
-    copy(counts, cell_count);
-    copy(weights, cell_count);
+    copy(counts, field_count);
+    copy(weights, field_count);
     is_expanded_ = true;
     check_block();
   } else if (!is_regular) {
@@ -195,7 +232,7 @@ void Partial::read(ByteView message, PlanCache& plans, bool absent_is_zero) {
     };
     const std::uint64_t* present = bitmap(kHasPresent);
     const std::uint64_t* skipped = bitmap(kHasSkipped);
-    expand(present, skipped, (header.flags & kHasWeights) != 0 ? take<double>(reader, cell_count) : nullptr);
+    expand(present, skipped, (header.flags & kHasWeights) != 0 ? take<double>(reader, field_count) : nullptr);
   }
   reals = take<double>(reader, plan->numbers);
   exacts = take<Int128>(reader, plan->exacts.size());
@@ -203,11 +240,11 @@ void Partial::read(ByteView message, PlanCache& plans, bool absent_is_zero) {
   if (!is_eager() || plan->element_bytes == 0) return;
   reader.align(kElementAlignment);
   elements = reader.take(plan->element_bytes).data();
-  for (std::uint32_t cell = plan->numbers; plan->is_wide && cell < plan->tensors_end; ++cell) {
-    const Form& form = plan->cells[cell].slot->form;
+  for (std::uint32_t field = plan->numbers; plan->is_wide && field < plan->tensors_end; ++field) {
+    const Form& form = plan->fields[field].slot->form;
     const Wide wide = recipe_for(form.dtype(), form.op(), false, false).wide;
-    if (wide == Wide::i64) check_totals<std::int64_t>(elements + plan->cells[cell].offset, form.extent, ranks);
-    if (wide == Wide::i128) check_totals<Int128>(elements + plan->cells[cell].offset, form.extent, ranks);
+    if (wide == Wide::i64) check_totals<std::int64_t>(elements + plan->fields[field].offset, form.extent, ranks);
+    if (wide == Wide::i128) check_totals<Int128>(elements + plan->fields[field].offset, form.extent, ranks);
   }
 }
 
@@ -222,26 +259,39 @@ void Partial::check_block() const {
 
 void Partial::expand(const std::uint64_t* present, const std::uint64_t* skipped, const double* given_weights) {
   is_expanded_ = true;
-  const std::size_t cell_count = plan->cells.size();
+  const std::size_t field_count = plan->fields.size();
   firsts.resize(plan->entries.size());
-  counts.assign(cell_count, {});
+  counts.resize(field_count);
+  weights.resize(field_count);
+  std::ranges::fill(std::as_writable_bytes(std::span(firsts)), std::byte{0xff});  // Plan::kNone
+  std::ranges::fill(std::as_writable_bytes(std::span(counts)), std::byte{});
   if (absent_is_zero_ && given_weights != nullptr) {
-    weights.assign(given_weights, given_weights + cell_count);
+    std::copy_n(given_weights, field_count, weights.begin());
   } else {
-    weights.assign(cell_count, absent_is_zero_ ? weight : 0);
+    std::ranges::fill(weights, absent_is_zero_ ? weight : 0);
   }
-  for (std::size_t i = 0; i < firsts.size(); ++i) {
-    const Plan::Entry entry = plan->entries[i];
-    const bool is_present = present == nullptr || has_bit(present, i);
-    firsts[i] = is_present ? 0 : Plan::kNone;
-    if (!is_present || !entry.is_value) continue;
-    const double own = given_weights != nullptr ? given_weights[entry.cell] : weight;
-    const bool is_skipped = skipped != nullptr && has_bit(skipped, i);
-    const bool counts_too = !is_skipped && !(entry.is_mean && own == 0);
-    const bool is_weighted = entry.is_mean && (ranks == 1 ? own != 1 : (flags & kWeighted) != 0);
-    counts[entry.cell] = {ranks, counts_too ? ranks : 0, is_skipped, counts_too && is_weighted};
-    if (counts_too) weights[entry.cell] = own;
-  }
+  const auto counts_for = [this](bool is_mean, double own, bool is_skipped) {
+    const bool counts_too = !is_skipped && !(is_mean && own == 0);
+    const bool is_weighted = is_mean && (ranks == 1 ? own != 1 : (flags & kWeighted) != 0);
+    return Counts{ranks, counts_too ? ranks : 0, is_skipped, counts_too && is_weighted};
+  };
+  const Counts usual[] = {counts_for(false, weight, false), counts_for(true, weight, false)};
+  const bool is_usual = skipped == nullptr && given_weights == nullptr && weight != 0;
+  for_each_bit(present, firsts.size(),
+               [&, entries = plan->entries.data(), first = firsts.data(), count = counts.data(),
+                weight_of = weights.data(), shared = weight](std::size_t i) {
+                 const Plan::Entry& entry = entries[i];
+                 first[i] = 0;
+                 if (!entry.is_value) return;
+                 if (is_usual) [[likely]] {
+                   count[entry.field] = usual[entry.is_mean];
+                   weight_of[entry.field] = shared;
+                   return;
+                 }
+                 const double own = given_weights != nullptr ? given_weights[entry.field] : shared;
+                 count[entry.field] = counts_for(entry.is_mean, own, skipped != nullptr && has_bit(skipped, i));
+                 if (count[entry.field].contributors != 0) weight_of[entry.field] = own;
+               });
 }
 
 void Partial::write(ByteWriter& out) const {
@@ -291,7 +341,7 @@ void Partial::merge(Partial& left, Partial& right) {
   }
   own_exacts_.resize(plan->exacts.size());
   for (std::size_t i = 0; i < own_exacts_.size(); ++i)
-    own_exacts_[i] = combine(plan->cells[plan->exacts[i]].slot->form.op(), left.exacts[i], right.exacts[i]);
+    own_exacts_[i] = combine(plan->fields[plan->exacts[i]].slot->form.op(), left.exacts[i], right.exacts[i]);
   reals = own_reals_.data();
   exacts = own_exacts_.data();
   if (plan->is_wide && is_eager()) merge_elements(left, right);
@@ -300,15 +350,16 @@ void Partial::merge(Partial& left, Partial& right) {
 void Partial::merge_elements(const Partial& left, const Partial& right) {
   own_elements_.assign(plan->element_bytes, {});
   elements = own_elements_.data();
-  for (std::uint32_t cell = plan->numbers; cell < plan->tensors_end; ++cell) {
-    const Form& form = plan->cells[cell].slot->form;
-    const std::size_t at = plan->cells[cell].offset;
+  for (std::uint32_t field = plan->numbers; field < plan->tensors_end; ++field) {
+    const Form& form = plan->fields[field].slot->form;
+    const std::size_t at = plan->fields[field].offset;
     if (form.extent == 0) continue;
-    if (left.contributes(cell) && right.contributes(cell)) {
+    if (left.contributes(field) && right.contributes(field)) {
       eager_kernels(form.dtype(), form.op())
           .combine(left.elements + at, right.elements + at, &own_elements_[at], form.extent);
     } else {
-      std::memcpy(&own_elements_[at], (left.contributes(cell) ? left : right).elements + at, plan->element_size(cell));
+      std::memcpy(&own_elements_[at], (left.contributes(field) ? left : right).elements + at,
+                  plan->element_size(field));
     }
   }
 }
@@ -317,8 +368,8 @@ void Partial::move_to(Plan& other) {
   expand();
   if (other.has_conflict) flags |= kRendezvous;
   std::vector<std::uint32_t> new_firsts(other.entries.size(), Plan::kNone);
-  std::vector<Counts> new_counts(other.cells.size());
-  std::vector<double> new_weights(other.cells.size(), absent_is_zero_ ? kInherited : 0);
+  std::vector<Counts> new_counts(other.fields.size());
+  std::vector<double> new_weights(other.fields.size(), absent_is_zero_ ? kInherited : 0);
   own_reals_.resize(other.numbers);
   own_exacts_.resize(other.exacts.size());
   fill_identities(other, own_reals_.data(), own_exacts_.data());
@@ -326,8 +377,8 @@ void Partial::move_to(Plan& other) {
   for (std::size_t i = 0; i < firsts.size(); ++i) {
     if (firsts[i] == Plan::kNone) continue;
     const std::uint32_t entry = plan->slots[i]->entry;
-    const std::uint32_t from = plan->entries[i].cell;
-    const std::uint32_t to = other.entries[entry].cell;
+    const std::uint32_t from = plan->entries[i].field;
+    const std::uint32_t to = other.entries[entry].field;
     new_firsts[entry] = firsts[i];
     new_weights[to] = weights[from];
     if (!plan->entries[i].is_value) continue;
@@ -335,11 +386,11 @@ void Partial::move_to(Plan& other) {
     if (other.has_conflict || plan->has_conflict) continue;
     if (to < other.numbers) {
       own_reals_[to] = reals[from];
-      if (other.cells[to].exact != Plan::kNone && plan->cells[from].exact != Plan::kNone)
-        own_exacts_[other.cells[to].exact] = exacts[plan->cells[from].exact];
+      if (other.fields[to].exact != Plan::kNone && plan->fields[from].exact != Plan::kNone)
+        own_exacts_[other.fields[to].exact] = exacts[plan->fields[from].exact];
     } else if (to < other.tensors_end && !own_elements_.empty()) {
-      std::copy_n(elements + plan->cells[from].offset, other.element_size(to),
-                  own_elements_.data() + other.cells[to].offset);
+      std::copy_n(elements + plan->fields[from].offset, other.element_size(to),
+                  own_elements_.data() + other.fields[to].offset);
     }
   }
   if (absent_is_zero_) other.inherit(new_weights.data(), weight);

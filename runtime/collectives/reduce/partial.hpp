@@ -4,7 +4,7 @@
 //   Partial::Header
 //   slot ids            if the plan is a draft
 //   who has what        nothing if every rank has every entry; one rank's bitmaps; or a block's firsts and Counts
-//   weights             of each cell, if they are not all the header's
+//   weights             of each field, if they are not all the header's
 //   reals, exacts       the plan's columns of single numbers, where an absent one is its operation's identity
 //   elements            of the tensors, if they are eager
 #include <cstdint>
@@ -15,7 +15,7 @@
 
 namespace dictcomm::detail {
 
-/// The ranks that take part in one cell.
+/// The ranks that take part in one field.
 struct Counts {
   std::uint32_t holders;       ///< on which it is not null
   std::uint32_t contributors;  ///< holders that are neither skipped nor weightless
@@ -63,8 +63,8 @@ class Partial {
   double* own_numbers();
 
   bool is_eager() const { return (flags & kRendezvous) == 0; }
-  bool contributes(std::uint32_t cell) const { return is_regular || counts[cell].contributors != 0; }
-  double weight_of(std::uint32_t cell) const { return is_regular ? weight : weights[cell]; }
+  bool contributes(std::uint32_t field) const { return is_regular || counts[field].contributors != 0; }
+  double weight_of(std::uint32_t field) const { return is_regular ? weight : weights[field]; }
 
   Plan* plan = nullptr;
   std::uint32_t ranks = 0;
@@ -72,8 +72,8 @@ class Partial {
   double weight = 0;
   bool is_regular = false;            ///< every rank contributes to every entry, with its own one weight
   std::vector<std::uint32_t> firsts;  ///< for each entry, the lowest rank of the block that has it, or Plan::kNone
-  std::vector<Counts> counts;         ///< for each cell
-  std::vector<double> weights;        ///< for each cell: the contributors' sum, or under Missing::zero that of all
+  std::vector<Counts> counts;         ///< for each field
+  std::vector<double> weights;        ///< for each field: the contributors' sum, or under Missing::zero that of all
   const double* reals = nullptr;      ///< times their weights
   const Int128* exacts = nullptr;
   const std::byte* elements = nullptr;

@@ -21,7 +21,7 @@ Plan::Conflict conflict_between(const Form& a, const Form& b) {
 
 bool is_packed(const Form& form) { return form.extent * item_size(form.dtype()) <= Plan::kPackedBytes; }
 
-/// Cells are sorted by this, and those with the same lie side by side.
+/// Fields are sorted by this, and those with the same lie side by side.
 unsigned column_of(const Form& form) {
   if (form.category() == Category::number) return form.head.op_code;
   if (form.category() != Category::tensor) return UINT_MAX;
@@ -31,15 +31,21 @@ unsigned column_of(const Form& form) {
 /// Whether it costs little to send a plan's columns for so few values.
 bool is_worth_using(const Plan& plan, std::size_t values) { return plan.slots.size() <= 4 * values + 64; }
 
-/// Whether the items' slots are some of the plan's, in its order. Calls `found(entry)` for each.
-template <class Item, class SlotOf, class Found>
-bool is_part_of(const Plan& plan, const std::vector<Item>& items, SlotOf slot_of, Found found) {
+/// Whether the slots are some of the plan's, in its order. Calls `found(entry)` for each.
+template <class Found>
+bool is_part_of(const Plan& plan, const Slots& part, Found found) {
+  if (part.size() == plan.slots.size() && part != plan.slots) return false;
   const Slot* const* const slots = plan.slots.data();
   std::size_t entry = 0;
-  std::size_t last = plan.slots.size() - items.size();  // beyond which the remaining items would not fit
-  for (const Item& item : items) {
-    while (slots[entry] != slot_of(item)) {
-      if (++entry > last) return false;
+  std::size_t last = plan.slots.size() - part.size();  // beyond which the remaining ones would not fit
+  for (const Slot* slot : part) {
+    // Where the slot lay last time saves a search, whose length no processor could predict.
+    if (const std::size_t hint = slot->entry; hint >= entry && hint <= last && slots[hint] == slot) [[likely]] {
+      entry = hint;
+    } else {
+      entry = static_cast<std::size_t>(std::find(slots + entry, slots + last + 1, slot) - slots);
+      if (entry > last) return false;
+      slot->entry = static_cast<std::uint32_t>(entry);
     }
     found(static_cast<std::uint32_t>(entry++));
     ++last;
@@ -48,86 +54,109 @@ bool is_part_of(const Plan& plan, const std::vector<Item>& items, SlotOf slot_of
 }
 
 bool try_place(Leaves& leaves, const Plan& plan) {
-  return is_part_of(
-      plan, leaves.all, [](const Leaf& leaf) { return leaf.slot; },
-      [entry = leaves.entries.data(), cell = leaves.cells.data(),
-       known = plan.entries.data()](std::uint32_t at) mutable {
-        *entry++ = at;
-        *cell++ = known[at].cell;
-      });
+  return is_part_of(plan, leaves.slots,
+                    [entry = leaves.entries.data(), field = leaves.fields.data(),
+                     known = plan.entries.data()](std::uint32_t at) mutable {
+                      *entry++ = at;
+                      *field++ = known[at].field;
+                    });
 }
 
 }  // namespace
 
+Given Given::by(const Form& form) {
+  if (!form.has_elements()) return {};
+  const std::uint32_t dtype = 1U << form.head.dtype_code;
+  return {dtype,
+          form.is_tensor() ? dtype : 0,
+          static_cast<std::uint8_t>(form.shape.size()),
+          form.is_on_device(),
+          !form.is_on_device(),
+          form.head == head_of(Category::number, form.op(), DType::f64) && form.op() < Op::any};
+}
+
+void Given::add(const Given& other) {
+  dtypes |= other.dtypes;
+  tensor_dtypes |= other.tensor_dtypes;
+  dimensions = std::max(dimensions, other.dimensions);
+  on_device |= other.on_device;
+  on_host |= other.on_host;
+  is_real &= other.is_real;
+}
+
 Plan::Plan(Slots layout, KeyTable& table, bool wide) : slots(std::move(layout)), is_wide(wide) {
-  find_cells(table);
-  sort_cells();
+  find_fields(table);
+  sort_fields();
   lay_out();
 }
 
-void Plan::find_cells(KeyTable& table) {
+void Plan::find_fields(KeyTable& table) {
   const std::uint64_t visit = table.begin_visit();
   entries.reserve(slots.size());
-  cells.reserve(slots.size());
+  fields.reserve(slots.size());
   for (const Slot* slot : slots) {
     KeyNode& node = *slot->node;
     if (node.visit != visit) {
       const bool is_at_top = node.parent == &table.root();
       if (!is_at_top && node.parent->visit != visit) throw_corrupt("a key has no parent");
       node.visit = visit;
-      node.cell = static_cast<std::uint32_t>(cells.size());
-      cells.push_back({slot, is_at_top ? kNone : node.parent->cell, kNone, 0, Conflict::none});
+      node.field = static_cast<std::uint32_t>(fields.size());
+      fields.push_back({slot, is_at_top ? kNone : node.parent->field, kNone, 0, Conflict::none});
     }
-    Cell& cell = cells[node.cell];
+    Field& field = fields[node.field];
     const Form& form = slot->form;
-    entries.push_back({node.cell, form.is_value(), form.has_elements() && form.op() == Op::mean});
+    entries.push_back({node.field, field.parent, Given::by(form), form.category() == Category::rule, form.is_value(),
+                       form.has_elements() && form.op() == Op::mean});
     has_means |= entries.back().is_mean;
     if (!form.is_value()) continue;
-    if (!cell.slot->form.is_value()) cell.slot = slot;
-    if (cell.slot != slot) cell.conflict = std::max(cell.conflict, conflict_between(cell.slot->form, form));
-    has_conflict |= cell.conflict != Conflict::none;
-    if (form.category() == Category::number && is_integral(form.dtype()) && form.op() < Op::any) cell.exact = 0;
+    if (!field.slot->form.is_value()) field.slot = slot;
+    if (field.slot != slot) field.conflict = std::max(field.conflict, conflict_between(field.slot->form, form));
+    has_conflict |= field.conflict != Conflict::none;
+    if (form.category() == Category::number && is_integral(form.dtype()) && form.op() < Op::any) field.exact = 0;
   }
 }
 
-void Plan::sort_cells() {
-  const auto column = [](const Cell& cell) { return column_of(cell.slot->form); };
-  if (std::ranges::is_sorted(cells, {}, column)) return;
-  std::vector<std::uint32_t> moved_to(cells.size());
-  std::ranges::stable_sort(cells, {}, column);
-  for (std::uint32_t cell = 0; cell < cells.size(); ++cell) moved_to[cells[cell].slot->node->cell] = cell;
-  for (Cell& cell : cells) cell.parent = cell.parent != kNone ? moved_to[cell.parent] : kNone;
-  for (Entry& entry : entries) entry.cell = moved_to[entry.cell];
+void Plan::sort_fields() {
+  const auto column = [](const Field& field) { return column_of(field.slot->form); };
+  if (std::ranges::is_sorted(fields, {}, column)) return;
+  std::vector<std::uint32_t> moved_to(fields.size());
+  std::ranges::stable_sort(fields, {}, column);
+  for (std::uint32_t field = 0; field < fields.size(); ++field) moved_to[fields[field].slot->node->field] = field;
+  for (Field& field : fields) field.parent = field.parent != kNone ? moved_to[field.parent] : kNone;
+  for (Entry& entry : entries) {
+    entry.field = moved_to[entry.field];
+    entry.parent = fields[entry.field].parent;
+  }
 }
 
 void Plan::lay_out() {
-  for (; numbers < cells.size() && cells[numbers].slot->form.category() == Category::number; ++numbers) {
-    Cell& cell = cells[numbers];
-    const Op op = cell.slot->form.op();
+  for (; numbers < fields.size() && fields[numbers].slot->form.category() == Category::number; ++numbers) {
+    Field& field = fields[numbers];
+    const Op op = field.slot->form.op();
     if (columns.empty() || columns.back().op != op) {
       const Op on_reals = op == Op::any ? Op::max : op == Op::all ? Op::min : op;  // whose reals are 0 and 1
       columns.push_back({op, numbers, numbers, &kernels_for(recipe_for(DType::f64, on_reals, false, false))});
     }
     ++columns.back().end;
-    if (cell.exact == kNone) continue;
-    cell.exact = static_cast<std::uint32_t>(exacts.size());
+    if (field.exact == kNone) continue;
+    field.exact = static_cast<std::uint32_t>(exacts.size());
     exacts.push_back(numbers);
   }
   starts.push_back(0);
-  for (tensors_end = numbers; tensors_end < cells.size(); ++tensors_end) {
-    const Form& form = cells[tensors_end].slot->form;
+  for (tensors_end = numbers; tensors_end < fields.size(); ++tensors_end) {
+    const Form& form = fields[tensors_end].slot->form;
     if (form.category() != Category::tensor) break;
-    if (tensors_end == numbers || !is_packed(form) || column_of(form) != column_of(cells[tensors_end - 1].slot->form))
+    if (tensors_end == numbers || !is_packed(form) || column_of(form) != column_of(fields[tensors_end - 1].slot->form))
       element_bytes = round_up(element_bytes, kElementAlignment);
-    cells[tensors_end].offset = element_bytes;
+    fields[tensors_end].offset = element_bytes;
     element_bytes = std::min(element_bytes + element_size(tensors_end), kEndless);
     tensor_bytes = std::min(tensor_bytes + form.extent * item_size(form.dtype()), kEndless);
     starts.push_back(starts.back() + form.extent);
   }
 }
 
-std::size_t Plan::element_size(std::uint32_t cell) const {
-  const Form& form = cells[cell].slot->form;
+std::size_t Plan::element_size(std::uint32_t field) const {
+  const Form& form = fields[field].slot->form;
   return form.extent * (is_wide ? eager_kernels(form.dtype(), form.op()).wide_size : item_size(form.dtype()));
 }
 
@@ -142,8 +171,7 @@ std::uint64_t Plan::mark_slots(KeyTable& table) const {
 
 void Plan::inherit(double* weights, double top) const {
   for (const Entry& entry : entries) {
-    const std::uint32_t parent = cells[entry.cell].parent;
-    if (weights[entry.cell] < 0) weights[entry.cell] = parent != kNone ? weights[parent] : top;
+    if (weights[entry.field] < 0) weights[entry.field] = entry.parent != kNone ? weights[entry.parent] : top;
   }
 }
 
@@ -159,7 +187,7 @@ Plan& PlanCache::choose(Leaves& leaves, std::size_t most_bytes) {
     if (plan->number == leaves.covering_plan && !plan->is_superseded) return *plan;
   }
   leaves.covering_plan = 0;
-  leaves.cells.resize(size);
+  leaves.fields.resize(size);
   leaves.entries.resize(size);
   leaves.forget_index();
   for (const auto& plan : plans_) {
@@ -173,9 +201,7 @@ Plan& PlanCache::choose(Leaves& leaves, std::size_t most_bytes) {
       return *plan;
   }
   drafts_.clear();  // of a call that has failed
-  Slots slots(size);
-  std::ranges::transform(leaves.all, slots.begin(), &Leaf::slot);
-  Plan& own = find_or_draft(slots);
+  Plan& own = find_or_draft(leaves.slots);
   try_place(leaves, own);
   return own;
 }
@@ -185,10 +211,10 @@ void PlanCache::move(Leaves& leaves, const Plan& plan) const {
   leaves.covering_plan = 0;
   leaves.forget_index();
   for (std::size_t i = 0; i < leaves.all.size(); ++i) {
-    const Slot& slot = *leaves.all[i].slot;
+    const Slot& slot = *leaves.slots[i];
     if (slot.visit != visit) throw_corrupt("the ranks' keys have lost one of this rank's");
     leaves.entries[i] = slot.entry;
-    leaves.cells[i] = plan.entries[slot.entry].cell;
+    leaves.fields[i] = plan.entries[slot.entry].field;
   }
 }
 
@@ -231,7 +257,7 @@ void PlanCache::promote(Plan& plan) {
 void PlanCache::supersede_parts_of(const Plan& plan) {
   for (const auto& other : plans_) {
     other->is_superseded |= other->slots.size() < plan.slots.size() && is_worth_using(plan, other->slots.size()) &&
-                            is_part_of(plan, other->slots, std::identity(), [](std::uint32_t /*entry*/) {});
+                            is_part_of(plan, other->slots, [](std::uint32_t /*entry*/) {});
   }
 }
 

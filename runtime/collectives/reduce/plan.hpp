@@ -12,31 +12,45 @@ namespace dictcomm::detail {
 
 struct Outcome;
 
-using Slots = std::vector<const Slot*>;
+/// The types in which a value is given, and where: by one rank, or by all.
+struct Given {
+  static Given by(const Form& form);
+  void add(const Given& other);
+
+  std::uint32_t dtypes;         ///< one bit for each DType
+  std::uint32_t tensor_dtypes;  ///< those given as tensors
+  std::uint8_t dimensions;      ///< the most of any tensor
+  bool on_device;
+  bool on_host;
+  bool is_real;  ///< only as a plain double, with an operation that gives one
+};
 
 /// All that follows from a layout, which is a list of slots, parents first: where each value lies in a message.
 ///
-/// Each slot is an *entry*, and each path a *cell*. A path has several entries if ranks give it in several forms.
+/// Each slot is an *entry*, and each path a *field*. A path has several entries if ranks give it in several forms.
 /// A rank whose leaves are some of the entries, in their order, can use the plan, and says which with a bitmap.
 struct Plan {
   static constexpr std::uint32_t kNone = UINT32_MAX;
   /// Up to this size a tensor lies end to end with its like, so that one loop reduces them all.
-  static constexpr std::size_t kPackedBytes = 256;
+  static constexpr std::size_t kPackedBytes = 1024;
 
   enum class Conflict : std::uint8_t { none, ops, types };
   struct Entry {
-    std::uint32_t cell;
+    std::uint32_t field;
+    std::uint32_t parent;  ///< that field's
+    Given given;
+    bool is_rule;
     bool is_value;
     bool is_mean;
   };
-  struct Cell {
+  struct Field {
     const Slot* slot;      ///< the first entry's that is a value, if any is
     std::uint32_t parent;  ///< kNone at the top
     std::uint32_t exact;   ///< its place in the column of integers, if some entry is one
     std::size_t offset;    ///< of a tensor's elements in an eager message
     Conflict conflict;
   };
-  /// Neighbouring cells of single numbers with one operation.
+  /// Neighbouring fields of single numbers with one operation.
   struct Column {
     Op op;
     std::uint32_t begin;
@@ -49,18 +63,18 @@ struct Plan {
 
   /// Sets each slot's `entry`, and returns the visit for which they hold.
   std::uint64_t mark_slots(KeyTable& table) const;
-  /// Gives each cell with a negative weight its parent's.
+  /// Gives each field with a negative weight its parent's.
   void inherit(double* weights, double top) const;
-  /// The bytes of a tensor's cell in an eager message.
-  std::size_t element_size(std::uint32_t cell) const;
+  /// The bytes of a tensor's field in an eager message.
+  std::size_t element_size(std::uint32_t field) const;
 
   Slots slots;
   std::vector<Entry> entries;
-  std::vector<Cell> cells;  ///< single numbers by operation, then tensors by type and operation, then the rest
+  std::vector<Field> fields;  ///< single numbers by operation, then tensors by type and operation, then the rest
   std::uint32_t numbers = 0;
   std::uint32_t tensors_end = 0;
   std::vector<Column> columns;
-  std::vector<std::uint32_t> exacts;  ///< the cell of each
+  std::vector<std::uint32_t> exacts;  ///< the field of each
   std::vector<std::size_t> starts;    ///< for each tensor and for the end, the elements of all tensors before it
   std::size_t tensor_bytes = 0;       ///< as they are given
   std::size_t element_bytes = 0;      ///< in an eager message
@@ -73,8 +87,8 @@ struct Plan {
   std::array<std::shared_ptr<Outcome>, 2> outcomes;  ///< the last irregular one, and the last regular one
 
  private:
-  void find_cells(KeyTable& table);
-  void sort_cells();
+  void find_fields(KeyTable& table);
+  void sort_fields();
   void lay_out();
 };
 

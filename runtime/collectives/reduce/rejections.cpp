@@ -22,16 +22,16 @@ std::string form_text(const Leaf& leaf, Plan::Conflict conflict, const Leaves& l
   if (conflict == Plan::Conflict::ops) return fmt::format("reduced by {}", name(form.op()));
   if (form.category() == Category::number && conflict == Plan::Conflict::types) return "a single number";
   if (form.category() != Category::tied) return describe(bare(*leaf.value));
-  const auto other = std::ranges::find(leaves.all, form.extent, [](const Leaf& each) { return each.slot->node->hash; });
-  return kTied + path_text(*other->slot);
+  const auto other = std::ranges::find(leaves.slots, form.extent, [](const Slot* each) { return each->node->hash; });
+  return kTied + path_text(**other);
 }
 
 }  // namespace
 
 void reject_mismatch(Call& call, const Plan& plan, const Outcome& outcome, const Leaves& leaves) {
-  const std::uint32_t cell = *outcome.mismatch;
-  const Plan::Conflict conflict = plan.cells[cell].conflict;
-  const Leaf* own = leaves.at(cell);
+  const std::uint32_t field = *outcome.mismatch;
+  const Plan::Conflict conflict = plan.fields[field].conflict;
+  const Leaf* own = leaves.at(field);
   const std::vector<Answer> answers = call.poll(holds(own) ? form_text(*own, conflict, leaves) : "");
   const bool has_tie =
       std::ranges::any_of(answers, [](const Answer& answer) { return answer.text.starts_with(kTied); });
@@ -39,7 +39,7 @@ void reject_mismatch(Call& call, const Plan& plan, const Outcome& outcome, const
                        : has_tie ? "tie the same keys on all ranks, and give one of them on every rank that has any"
                                  : "give it one type and shape on all ranks, or gather it";
   call.reject(Errc::schema_mismatch,
-              fmt::format("{} is {}; {}", path_text(*outcome.rows[cell].slot), contrast(answers), remedy),
+              fmt::format("{} is {}; {}", path_text(*outcome.rows[field].slot), contrast(answers), remedy),
               dissenters(answers));
 }
 
@@ -66,11 +66,11 @@ void reject_size(Call& call, const Outcome& outcome) {
       {});
 }
 
-void reject_overflow(Call& call, const Outcome& outcome, const Leaves& leaves, std::uint32_t cell) {
-  if (cell >= outcome.rows.size() || outcome.rows[cell].slot == nullptr)
+void reject_overflow(Call& call, const Outcome& outcome, const Leaves& leaves, std::uint32_t field) {
+  if (field >= outcome.rows.size() || outcome.rows[field].slot == nullptr)
     throw_corrupt("a rank's findings are about no key");
-  const Slot& slot = *outcome.rows[cell].slot;
-  const std::vector<int> ranks = members(call.poll(holds(leaves.at(cell)) ? "holds" : ""));
+  const Slot& slot = *outcome.rows[field].slot;
+  const std::vector<int> ranks = members(call.poll(holds(leaves.at(field)) ? "holds" : ""));
   call.reject(
       Errc::overflow,
       fmt::format(

@@ -9,6 +9,6 @@ namespace dictcomm::detail {
 [[noreturn]] void reject_mismatch(Call& call, const Plan& plan, const Outcome& outcome, const Leaves& leaves);
 [[noreturn]] void reject_incomplete(Call& call, const Outcome& outcome, const Leaves& leaves);
 [[noreturn]] void reject_size(Call& call, const Outcome& outcome);
-[[noreturn]] void reject_overflow(Call& call, const Outcome& outcome, const Leaves& leaves, std::uint32_t cell);
+[[noreturn]] void reject_overflow(Call& call, const Outcome& outcome, const Leaves& leaves, std::uint32_t field);
 
 }  // namespace dictcomm::detail

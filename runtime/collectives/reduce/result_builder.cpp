@@ -17,15 +17,20 @@ void store(Value& target, const Form& form, Value value) {
 }
 
 Target number_at(const void* element, DType dtype, const Outcome::Row& row) {
-  return {const_cast<void*>(element), dtype, dtype == DType::f64 && !is_exact(row)};
+  const bool takes_real = (dtype == DType::f64 || dtype == DType::f32) && !is_exact(row);
+  return {const_cast<void*>(element), dtype, static_cast<std::uint8_t>(takes_real ? item_size(dtype) : 0)};
+}
+
+inline Target real_at(const Value& value) {
+  return {const_cast<std::int64_t*>(&ValueAccess::bits(value)), DType::f64, sizeof(double)};
 }
 
 }  // namespace
 
-inline const Leaf* ResultBuilder::own(std::uint32_t cell) const { return request_->leaves.at(cell); }
+inline const Leaf* ResultBuilder::own(std::uint32_t field) const { return request_->leaves.at(field); }
 
-inline bool ResultBuilder::keeps_storage(std::uint32_t cell) const {
-  return request_->outcome.terms.in_place && own(cell) != nullptr && own(cell)->form().is_tensor();
+inline bool ResultBuilder::keeps_storage(std::uint32_t field) const {
+  return request_->outcome.terms.in_place && own(field) != nullptr && own(field)->form().is_tensor();
 }
 
 void ResultBuilder::prepare(const Request& request) {
@@ -39,20 +44,20 @@ void ResultBuilder::prepare(const Request& request) {
   way_ = is_plain && !outcome.any_on_device ? Way::own_storage : Way::built;
   new_tensors_.clear();
   if (way_ != Way::built || request.plan.tensors_end == request.plan.numbers) return;
-  for (const std::uint32_t cell : outcome.order) {
-    const Row& row = outcome.rows[cell];
-    if (row.form().category() != Category::tensor || row.counts.contributors == 0 || keeps_storage(cell) ||
+  for (const std::uint32_t field : outcome.order) {
+    const Row& row = outcome.rows[field];
+    if (row.form().category() != Category::tensor || row.counts.contributors == 0 || keeps_storage(field) ||
         (row.form().extent != 0 && row.is_device_job(request.device_jobs)))
       continue;
     new_tensors_.push_back(Tensor::empty(outcome.recipe_of(row).output, row.form().shape));
   }
 }
 
-inline Value& ResultBuilder::place(std::uint32_t cell, const Row& row) {
+inline Value& ResultBuilder::place(std::uint32_t field, const Row& row) {
   const Key& key = row.slot->node->key;
-  const Link& parent = links_[request_->plan.cells[cell].parent + 1];  // which wraps round at the top
+  const Link& parent = links_[request_->plan.fields[field].parent + 1];  // which wraps round at the top
   if (parent.fresh != nullptr) return parent.fresh->append(key);
-  if (request_->outcome.terms.in_place && own(cell) != nullptr) return const_cast<Value&>(*own(cell)->value);
+  if (request_->outcome.terms.in_place && own(field) != nullptr) return const_cast<Value&>(*own(field)->value);
   if (parent.dict != nullptr) return (*parent.dict)[key];
   if (parent.list == nullptr || !key.is_integer() || static_cast<std::uint64_t>(key.integer()) >= parent.list->size()) {
     throw_corrupt("a key has no place in its parent");
@@ -60,21 +65,17 @@ inline Value& ResultBuilder::place(std::uint32_t cell, const Row& row) {
   return (*parent.list)[key.integer()];
 }
 
-inline Target ResultBuilder::build_number(std::uint32_t cell, const Row& row) {
+inline Target ResultBuilder::build_number(std::uint32_t field, const Row& row) {
   const Form& form = row.form();
-  Value& value = *links_[cell + 1].value;
-  if (row.dtypes == 1U << static_cast<int>(DType::f64) && (form.head.flags | row.tensor_dtypes) == 0 &&
-      form.op() < Op::any) {
-    value = 0.0;
-    return {const_cast<std::int64_t*>(&ValueAccess::bits(value)), DType::f64, true};
-  }
-  if (keeps_storage(cell)) return number_at(use_own_tensor(cell), own(cell)->form().dtype(), row);
-  DType dtype = result_dtype(form.op(), row.dtypes);
-  if (row.tensor_dtypes != 0) {
+  Value& value = *links_[field + 1].value;
+  if (row.given.is_real) return real_at(value = 0.0);
+  if (keeps_storage(field)) return number_at(use_own_tensor(field), own(field)->form().dtype(), row);
+  DType dtype = result_dtype(form.op(), row.given.dtypes);
+  if (row.given.tensor_dtypes != 0) {
     // A key added in place gets the dtype that its holders keep, where they have but one.
-    if (request_->outcome.terms.in_place && std::has_single_bit(row.dtypes)) dtype = form.dtype();
-    Tensor tensor = Tensor::empty(dtype, std::vector<std::int64_t>(row.dimensions, 1));
-    return number_at(store_tensor(cell, row, std::move(tensor)), dtype, row);
+    if (request_->outcome.terms.in_place && std::has_single_bit(row.given.dtypes)) dtype = form.dtype();
+    Tensor tensor = Tensor::empty(dtype, std::vector<std::int64_t>(row.given.dimensions, 1));
+    return number_at(store_tensor(field, row, std::move(tensor)), dtype, row);
   }
   // A result that overflows is not written, and in place leaves an integer as it was.
   const std::int64_t before = is_scalar(bare(value)) ? ValueAccess::bits(bare(value)) : 0;
@@ -86,14 +87,15 @@ std::span<const Target> ResultBuilder::build() {
   const Request& request = *request_;
   const Outcome& outcome = request.outcome;
   if (way_ == Way::recycled) return Skeleton::of(request.output).targets;
+  targets_.resize(outcome.rows.size());
+  if (outcome.order.size() != outcome.rows.size()) std::ranges::fill(targets_, Target());
   if (way_ == Way::own_storage) {
-    targets_.resize(outcome.rows.size());
-    if (outcome.order.size() != outcome.rows.size()) std::ranges::fill(targets_, Target());
     for (std::size_t i = 0; i < request.leaves.all.size(); ++i) {
       const Leaf& leaf = request.leaves.all[i];
-      const std::uint32_t cell = request.leaves.cells[i];
-      targets_[cell] = cell < request.plan.numbers ? number_at(leaf.elements, leaf.form().dtype(), outcome.rows[cell])
-                                                   : Target{const_cast<void*>(leaf.elements)};
+      const std::uint32_t field = request.leaves.fields[i];
+      targets_[field] = field < request.plan.numbers
+                            ? number_at(leaf.elements, leaf.form().dtype(), outcome.rows[field])
+                            : Target{const_cast<void*>(leaf.elements)};
     }
     return targets_;
   }
@@ -102,34 +104,43 @@ std::span<const Target> ResultBuilder::build() {
   strided_.clear();
   tied_.clear();
   device_results_.clear();
-  targets_.assign(outcome.rows.size(), {});
-  links_.assign(1 + outcome.rows.size(), {});
-  if (outcome.terms.in_place) {
-    links_[0].dict = &request.output;
-  } else if (outcome.top_level != 0) {
-    links_[0].fresh = &DictStorage::create(request.output, outcome.top_level);
-  }
-  for (const std::uint32_t cell : outcome.order) {
-    const Row& row = outcome.rows[cell];
-    links_[cell + 1].value = &place(cell, row);
-    if (row.counts.contributors == 0) continue;
-    if (row.form().category() == Category::number) {
-      targets_[cell] = build_number(cell, row);
-    } else if (row.form().category() == Category::tensor) {
-      targets_[cell] = build_tensor(cell, row);
-    } else if (row.form().category() == Category::tied) {
-      tied_.push_back(cell);
+  links_.resize(1 + outcome.rows.size());
+  links_[0] = {.dict = &request.output};
+  std::optional<DictStorage::Filler> top;
+  if (!outcome.terms.in_place && outcome.top_level != 0) top.emplace(request.output, outcome.top_level);
+  const Row* const rows = outcome.rows.data();
+  const Plan::Field* const fields = request.plan.fields.data();
+  Link* const links = links_.data() + 1;
+  Target* const targets = targets_.data();
+  for (const std::uint32_t field : outcome.order) {
+    const Row& row = rows[field];
+    const auto key = [&row] { return row.slot->node->key; };
+    if (!top || fields[field].parent != Plan::kNone) {
+      targets[field] = build_field(field, place(field, row));
+    } else if (row.given.is_real && row.counts.contributors != 0) {
+      links[field] = {.value = &top->append(key, 0.0)};
+      targets[field] = real_at(*links[field].value);
     } else {
-      build_container(cell, row);
+      targets[field] = build_field(field, top->append(key));
     }
   }
   return targets_;
 }
 
-void ResultBuilder::build_container(std::uint32_t cell, const Row& row) {
+Target ResultBuilder::build_field(std::uint32_t field, Value& value) {
+  const Row& row = request_->outcome.rows[field];
+  links_[field + 1] = {.value = &value};
+  if (row.counts.contributors == 0) return {};
+  if (row.form().category() == Category::number) return build_number(field, row);
+  if (row.form().category() == Category::tensor) return build_tensor(field, row);
+  row.form().category() == Category::tied ? tied_.push_back(field) : build_container(field, row);
+  return {};
+}
+
+void ResultBuilder::build_container(std::uint32_t field, const Row& row) {
   const Form& form = row.form();
-  Link& link = links_[cell + 1];
-  const bool exists = request_->outcome.terms.in_place && own(cell) != nullptr && own(cell)->form().is_value();
+  Link& link = links_[field + 1];
+  const bool exists = request_->outcome.terms.in_place && own(field) != nullptr && own(field)->form().is_value();
   if (form.category() == Category::list) {
     if (form.extent != row.children) throw_corrupt("a list has not the length announced");
     if (!exists) store(*link.value, form, List(form.extent));
@@ -141,24 +152,24 @@ void ResultBuilder::build_container(std::uint32_t cell, const Row& row) {
   if (!exists && row.children != 0) link.fresh = &DictStorage::create(*link.dict, row.children);
 }
 
-Target ResultBuilder::build_tensor(std::uint32_t cell, const Row& row) {
+Target ResultBuilder::build_tensor(std::uint32_t field, const Row& row) {
   const Form& form = row.form();
-  const bool keeps = keeps_storage(cell);
+  const bool keeps = keeps_storage(field);
   if (form.extent == 0 || !row.is_device_job(request_->device_jobs))
-    return {keeps ? use_own_tensor(cell) : store_tensor(cell, row, std::move(new_tensors_[next_new_tensor_++]))};
-  const TensorJob job = request_->outcome.job_of(cell);
-  const bool contributes = own(cell) != nullptr && request_->leaves.contributes(*own(cell));
-  const Tensor* given = contributes || keeps ? &own(cell)->value->as<Tensor>() : nullptr;
-  Value& value = *links_[cell + 1].value;
+    return {keeps ? use_own_tensor(field) : store_tensor(field, row, std::move(new_tensors_[next_new_tensor_++]))};
+  const TensorJob job = request_->outcome.job_of(field);
+  const bool contributes = own(field) != nullptr && request_->leaves.contributes(*own(field));
+  const Tensor* given = contributes || keeps ? &own(field)->value->as<Tensor>() : nullptr;
+  Value& value = *links_[field + 1].value;
   if (!keeps) store(value, form, Tensor::empty(job.recipe.output, {0}));
   device_results_.add_job({job, given, contributes, keeps ? nullptr : &value.as<Tensor>(), &form.shape});
   return {};
 }
 
 /// Gives the place on the host from which the result gets into this rank's tensor.
-std::byte* ResultBuilder::use_own_tensor(std::uint32_t cell) {
-  const auto& tensor = own(cell)->value->as<Tensor>();
-  auto* elements = static_cast<std::byte*>(const_cast<void*>(own(cell)->elements));
+std::byte* ResultBuilder::use_own_tensor(std::uint32_t field) {
+  const auto& tensor = own(field)->value->as<Tensor>();
+  auto* elements = static_cast<std::byte*>(const_cast<void*>(own(field)->elements));
   if (!tensor.device().is_host()) {
     device_results_.write_back_later(elements, tensor);
   } else if (!tensor.is_contiguous()) {
@@ -168,13 +179,13 @@ std::byte* ResultBuilder::use_own_tensor(std::uint32_t cell) {
 }
 
 /// A result belongs where this rank's value is. Without one, it goes to the device if any rank's is on one.
-std::byte* ResultBuilder::store_tensor(std::uint32_t cell, const Row& row, Tensor tensor) {
+std::byte* ResultBuilder::store_tensor(std::uint32_t field, const Row& row, Tensor tensor) {
   std::byte* const elements = data_of(tensor);
-  Value& value = *links_[cell + 1].value;
+  Value& value = *links_[field + 1].value;
   store(value, row.form(), std::move(tensor));
-  if (!row.on_device) return elements;
-  const bool holds = own(cell) != nullptr && own(cell)->form().has_elements();
-  if (holds ? own(cell)->form().is_on_device() : request_->queue != nullptr) device_results_.upload_later(value);
+  if (!row.given.on_device) return elements;
+  const bool holds = own(field) != nullptr && own(field)->form().has_elements();
+  if (holds ? own(field)->form().is_on_device() : request_->queue != nullptr) device_results_.upload_later(value);
   return elements;
 }
 
@@ -183,9 +194,9 @@ void ResultBuilder::finish() {
   const Outcome& outcome = request_->outcome;
   for (const auto& [packed, tensor] : strided_) unpack(packed, *tensor);
   if (request_->queue != nullptr) device_results_.finish(*request_->queue);
-  for (const std::uint32_t cell : tied_) {
-    const Row& row = outcome.rows[cell];
-    Value& value = *links_[cell + 1].value;
+  for (const std::uint32_t field : tied_) {
+    const Row& row = outcome.rows[field];
+    Value& value = *links_[field + 1].value;
     if (bare(value).kind() != Value::Kind::tensor) store(value, row.form(), bare(*links_[row.source + 1].value));
   }
   if (outcome.is_repeated && !outcome.terms.in_place && !outcome.any_on_device && outcome.top_level != 0 &&
@@ -198,7 +209,7 @@ void ResultBuilder::make_recyclable() {
   if (!outcome.shelf) outcome.shelf = std::make_shared<Skeleton::Shelf>();
   Skeleton& skeleton = Skeleton::attach(request_->output, outcome.shelf);
   skeleton.targets = targets_;
-  for (const std::uint32_t cell : outcome.order) skeleton.add(*links_[cell + 1].value);
+  for (const std::uint32_t field : outcome.order) skeleton.add(*links_[field + 1].value);
 }
 
 }  // namespace dictcomm::detail

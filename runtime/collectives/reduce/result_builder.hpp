@@ -9,7 +9,7 @@
 
 namespace dictcomm::detail {
 
-/// Gives the result its structure, and tells where each cell's elements are to go.
+/// Gives the result its structure, and tells where each field's elements are to go.
 class ResultBuilder {
  public:
   struct Request {
@@ -25,7 +25,7 @@ class ResultBuilder {
   void prepare(const Request& request);
   /// Lets go of them, if there will be no build().
   void clear() { new_tensors_.clear(); }
-  /// One target for each cell, which is empty if no rank contributes, or if the device has the job.
+  /// One target for each field, which is empty if no rank contributes, or if the device has the job.
   std::span<const Target> build();
   void append_device_jobs(std::vector<TensorJob>& jobs) {
     if (request_->queue != nullptr) device_results_.append_jobs(*request_->queue, jobs);
@@ -39,29 +39,30 @@ class ResultBuilder {
     own_storage,  // in place, where there are only this rank's tensors to write to
     built
   };
-  /// A cell's place in the output.
+  /// A field's place in the output.
   struct Link {
-    Value* value;
-    DictStorage* fresh;  // a dict made here, to which children are appended
-    Dict* dict;          // or the caller's
-    List* list;
+    Value* value = nullptr;
+    DictStorage* fresh = nullptr;  // a dict made here, to which children are appended
+    Dict* dict = nullptr;          // or the caller's
+    List* list = nullptr;
   };
   using Row = Outcome::Row;
 
-  const Leaf* own(std::uint32_t cell) const;
-  bool keeps_storage(std::uint32_t cell) const;
-  Value& place(std::uint32_t cell, const Row& row);
-  void build_container(std::uint32_t cell, const Row& row);
-  Target build_number(std::uint32_t cell, const Row& row);
-  Target build_tensor(std::uint32_t cell, const Row& row);
-  std::byte* use_own_tensor(std::uint32_t cell);
-  std::byte* store_tensor(std::uint32_t cell, const Row& row, Tensor tensor);
+  const Leaf* own(std::uint32_t field) const;
+  bool keeps_storage(std::uint32_t field) const;
+  Value& place(std::uint32_t field, const Row& row);
+  Target build_field(std::uint32_t field, Value& value);
+  void build_container(std::uint32_t field, const Row& row);
+  Target build_number(std::uint32_t field, const Row& row);
+  Target build_tensor(std::uint32_t field, const Row& row);
+  std::byte* use_own_tensor(std::uint32_t field);
+  std::byte* store_tensor(std::uint32_t field, const Row& row, Tensor tensor);
   void make_recyclable();
 
   const Request* request_ = nullptr;
   Way way_ = Way::built;
   DeviceResults device_results_;
-  std::vector<Link> links_;  // the top level's, and then each cell's
+  std::vector<Link> links_;  // the top level's, and then each field's
   std::vector<Target> targets_;
   std::vector<Tensor> new_tensors_;  // in the order in which build() takes them
   std::size_t next_new_tensor_ = 0;

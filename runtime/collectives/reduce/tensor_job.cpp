@@ -58,14 +58,14 @@ class TileReducer {
   /// Notes `rank` if its input is not finite at some place where the result is not.
   void suspect(int rank, const std::byte* input, const std::byte* wide) const {
     const DType dtype = job_.recipe.input;
-    const bool is_alone = job_.cells == 1;
-    if ((is_alone && findings_.non_finite_sources.contains({job_.cell, rank})) ||
+    const bool is_alone = job_.fields == 1;
+    if ((is_alone && findings_.non_finite_sources.contains({job_.field, rank})) ||
         all_finite(dtype, input_at(input), count_))
       return;
     for (std::size_t i = 0; i < count_; ++i) {
       if (!all_finite(dtype, input_at(input) + i * item_size(dtype), 1) &&
           !kernels_.all_finite(wide + i * kernels_.wide_size, 1)) {
-        findings_.non_finite_sources.emplace(cell_at(i), rank);
+        findings_.non_finite_sources.emplace(field_at(i), rank);
         if (is_alone) return;
       }
     }
@@ -78,13 +78,13 @@ class TileReducer {
     for (Int128 ignored = 0;
          misfit + 1 < count_ && kernels_.finish(wide + misfit * kernels_.wide_size, &ignored, 1, 1);)
       ++misfit;
-    findings_.overflows.insert(cell_at(misfit));
+    findings_.overflows.insert(field_at(misfit));
   }
 
   const std::byte* wide_at(const std::byte* wide) const { return wide + first_ * kernels_.wide_size; }
 
  private:
-  std::uint32_t cell_at(std::size_t in_tile) const { return job_.cell_at(origin_ + first_ + in_tile); }
+  std::uint32_t field_at(std::size_t in_tile) const { return job_.field_at(origin_ + first_ + in_tile); }
   const std::byte* input_at(const std::byte* input) const { return input + first_ * item_size(job_.recipe.input); }
 
   const TensorJob& job_;

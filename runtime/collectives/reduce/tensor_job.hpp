@@ -20,9 +20,9 @@ inline constexpr std::size_t kElementAlignment = 16;
 /// One tensor to reduce, or several small ones that lie end to end. All but `input` and `output` is the same on every
 /// rank.
 struct TensorJob {
-  std::uint32_t cell = 0;
-  std::uint32_t cells = 1;
-  const std::size_t* starts = nullptr;  ///< if there are several cells, as in Plan
+  std::uint32_t field = 0;
+  std::uint32_t fields = 1;
+  const std::size_t* starts = nullptr;  ///< if there are several fields, as in Plan
   Recipe recipe{};
   const Kernels* kernels = nullptr;
   std::size_t count = 0;
@@ -33,13 +33,14 @@ struct TensorJob {
   const std::byte* input = nullptr;  ///< null if this rank does not contribute; may be `output`
   std::byte* output = nullptr;
 
-  std::uint32_t cell_at(std::size_t element) const {
-    if (cells == 1) return cell;
-    return cell + static_cast<std::uint32_t>(std::upper_bound(starts, starts + cells, *starts + element) - starts - 1);
+  std::uint32_t field_at(std::size_t element) const {
+    if (fields == 1) return field;
+    return field +
+           static_cast<std::uint32_t>(std::upper_bound(starts, starts + fields, *starts + element) - starts - 1);
   }
 };
 
-/// What reducing has brought to light, by cell.
+/// What reducing has brought to light, by field.
 struct Findings {
   std::set<std::uint32_t> overflows;
   std::set<std::pair<std::uint32_t, int>> non_finite_sources;  ///< with the rank

@@ -9,13 +9,13 @@ namespace {
 
 constexpr std::size_t kLookAheadBytes = 2048;
 
-/// Calls `copy(cell, offset, bytes)` for each tensor of a job that has several, with elements of this type.
+/// Calls `copy(field, offset, bytes)` for each tensor of a job that has several, with elements of this type.
 template <class Copy>
 void for_each_packed(const TensorJob& job, DType dtype, Copy copy) {
   const std::size_t item = item_size(dtype);
   const std::size_t* const starts = job.starts;
-  for (std::uint32_t i = 0, end = job.cells; i < end; ++i)
-    copy(job.cell + i, (starts[i] - starts[0]) * item, (starts[i + 1] - starts[i]) * item);
+  for (std::uint32_t i = 0, end = job.fields; i < end; ++i)
+    copy(job.field + i, (starts[i] - starts[0]) * item, (starts[i + 1] - starts[i]) * item);
 }
 
 }  // namespace
@@ -25,12 +25,12 @@ bool TensorReducer::run(Group& group, const Request& request, ResultBuilder& bui
   add_host_jobs(request);
   const std::size_t on_host = jobs_.size();
   builder.append_device_jobs(jobs_);
-  for (TensorJob& job : jobs_) job.denominator = job.recipe.op == Op::mean ? total.weight_of(job.cell) : 1;
+  for (TensorJob& job : jobs_) job.denominator = job.recipe.op == Op::mean ? total.weight_of(job.field) : 1;
 
   if (total.is_eager() && !group.is_direct()) {
     bool finite = true;
     for (const TensorJob& job : jobs_)
-      finite &= finish_elements(job, total.elements + total.plan->cells[job.cell].offset, group.rank(), findings);
+      finite &= finish_elements(job, total.elements + total.plan->fields[job.field].offset, group.rank(), findings);
     return finite;
   }
   find_weights(group, request);
@@ -52,13 +52,13 @@ void TensorReducer::add_host_jobs(const Request& request) {
   jobs_.clear();
   packed_.release();
   for (const TensorJob& planned : outcome.jobs) {
-    if (request.result.device_jobs && outcome.rows[planned.cell].is_device_job(true)) continue;
+    if (request.result.device_jobs && outcome.rows[planned.field].is_device_job(true)) continue;
     TensorJob& job = jobs_.emplace_back(planned);
-    if (job.cells == 1) {
-      const Leaf* own = leaves.at(job.cell);
+    if (job.fields == 1) {
+      const Leaf* own = leaves.at(job.field);
       if (all_count || (own != nullptr && leaves.contributes(*own)))
         job.input = static_cast<const std::byte*>(own->elements);
-      job.output = static_cast<std::byte*>(request.targets[job.cell].elements);
+      job.output = static_cast<std::byte*>(request.targets[job.field].elements);
       continue;
     }
     job.output = packed_.take(job.count * item_size(job.recipe.output));
@@ -66,17 +66,17 @@ void TensorReducer::add_host_jobs(const Request& request) {
     std::byte* const input =
         job.recipe.input == job.recipe.output ? job.output : packed_.take(job.count * item_size(job.recipe.input));
     job.input = input;
-    for_each_packed(job, job.recipe.input, [&](std::uint32_t cell, std::size_t offset, std::size_t bytes) {
-      std::memcpy(input + offset, leaves.at(cell)->elements, bytes);
+    for_each_packed(job, job.recipe.input, [&](std::uint32_t field, std::size_t offset, std::size_t bytes) {
+      std::memcpy(input + offset, leaves.at(field)->elements, bytes);
     });
   }
 }
 
 void TensorReducer::unpack(const Request& request) const {
   for (const TensorJob& job : jobs_) {
-    if (job.cells == 1) continue;
-    for_each_packed(job, job.recipe.output, [&](std::uint32_t cell, std::size_t offset, std::size_t bytes) {
-      std::memcpy(request.targets[cell].elements, job.output + offset, bytes);
+    if (job.fields == 1) continue;
+    for_each_packed(job, job.recipe.output, [&](std::uint32_t field, std::size_t offset, std::size_t bytes) {
+      std::memcpy(request.targets[field].elements, job.output + offset, bytes);
     });
   }
 }
@@ -88,7 +88,7 @@ void TensorReducer::find_weights(Group& group, const Request& request) {
   const bool all_even = request.total.is_regular && !outcome.terms.is_weighted;
   uneven_.clear();
   for (TensorJob& job : jobs_) {
-    const Counts& counts = outcome.rows[job.cell].counts;
+    const Counts& counts = outcome.rows[job.field].counts;
     if (!all_even && (counts.contributors != size || counts.weighted != 0)) uneven_.push_back(&job);
   }
   weights_.assign((1 + uneven_.size()) * size, 1);
@@ -101,7 +101,7 @@ void TensorReducer::find_weights(Group& group, const Request& request) {
     const Leaves& leaves = request.result.leaves;
     ByteWriter mine;
     for (const TensorJob* job : uneven_)
-      mine.put(job->input != nullptr ? factor(*job, leaves.weights[leaves.at(job->cell)->weight]) : 0);
+      mine.put(job->input != nullptr ? factor(*job, leaves.weights[leaves.at(job->field)->weight]) : 0);
     for (const ByteView theirs : group.share(mine.view())) shared.emplace_back(theirs);
   }
   double* row = weights_.data();
@@ -110,7 +110,7 @@ void TensorReducer::find_weights(Group& group, const Request& request) {
     for (std::size_t rank = 0; rank < size; ++rank) {
       if (group.is_direct()) {
         const Partial& part = request.parts[rank];
-        row[rank] = part.contributes(job->cell) ? factor(*job, part.weight_of(job->cell)) : 0;
+        row[rank] = part.contributes(job->field) ? factor(*job, part.weight_of(job->field)) : 0;
       } else {
         row[rank] = shared[rank].get<double>();
       }
@@ -125,7 +125,7 @@ void TensorReducer::reduce_eager(const Request& request, int rank, Findings& fin
   const std::size_t size = request.parts.size();
   const std::byte* inputs[kMaxDirectRanks];
   for (const TensorJob& job : jobs_) {
-    const std::size_t offset = plan.cells[job.cell].offset;
+    const std::size_t offset = plan.fields[job.field].offset;
     // The processor's own prefetching does not get going within a short tensor.
     const std::size_t bytes = std::min(job.count * item_size(job.recipe.input), kLookAheadBytes);
     const std::size_t end = std::min(offset + kLookAheadBytes + bytes, plan.element_bytes);

@@ -33,7 +33,7 @@ class TensorReducer {
 
   Devices& devices_;
   ReduceScatter reduce_scatter_;
-  std::vector<TensorJob> jobs_;  // the host's, then the device's
+  std::vector<TensorJob> jobs_;     // the host's, then the device's
   std::vector<TensorJob*> uneven_;  // those in which not every rank counts once
   std::vector<double> weights_;
   Scratch packed_;

@@ -123,9 +123,9 @@ Bytes seed_for(Op op, DType dtype, bool is_direct, bool is_ragged) {
     detail::Leaves leaves;
     leaves.weights = is_ragged ? std::vector{1.0, 2.0} : std::vector{1.0};
     for (std::uint32_t id = 0; id < count; ++id) {
-      detail::Leaf& leaf = leaves.all.emplace_back() = {&any, &table.slot(id), {1}, is_ragged && id == 0, 0, 0, false};
-      leaf.op = static_cast<std::uint8_t>(op);
-      if (leaf.form().is_tensor()) leaf.elements = elements;
+      const detail::Slot* slot = leaves.slots.emplace_back(&table.slot(id));
+      leaves.all.push_back({&any, &slot->form, {1}, is_ragged && id == 0, static_cast<std::uint8_t>(op), false, false});
+      if (slot->form.is_tensor()) leaves.all.back().elements = elements;
     }
     ByteWriter message;
     Partial::pack(plans.choose(leaves, SIZE_MAX), leaves, 0, false, message);

@@ -37,11 +37,11 @@ class ControlLinks::Detector final : public detail::FailureDetector {
   }
   ~Detector() override { say_goodbye(); }
 
-  /// Gives the peer that was not there, if any.
+  /// Gives the peer that was not there, if any. Of one beyond a cut, nothing can be told.
   std::optional<int> link_up(std::vector<int> addresses) {
     addresses_ = std::move(addresses);
     for (const int peer : first_links()) {
-      if (!link_to(peer)) return peer;
+      if (!link_to(peer) && !network_.is_cut(listener_.process, listener_of(peer).process)) return peer;
     }
     return std::nullopt;
   }

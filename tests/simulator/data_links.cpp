@@ -51,6 +51,7 @@ class DataLinks::Transport final : public detail::Transport {
   Bytes address() const override { return joined(std::array{std::as_bytes(std::span<const int>(&address_, 1))}); }
   void set_peers(int rank, std::vector<Bytes> addresses) override {
     std::vector<int> peers;
+    peers.reserve(addresses.size());
     for (const Bytes& address : addresses) peers.push_back(detail::ByteReader(address).get<int>());
     set_ports(rank, std::move(peers));
   }
@@ -79,6 +80,7 @@ class DataLinks::Transport final : public detail::Transport {
   }
 
   Progress progress() override {
+    port_.process.await_end_of_stall();
     if (port_.process.is_dead()) throw Process::Killed();
     const std::size_t finished = receives_.remove_if([this](const Receive& each) { return try_to_finish(each); }) +
                                  sends_.remove_if([this](const Send& each) { return try_to_finish(each); });

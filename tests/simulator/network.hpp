@@ -33,6 +33,12 @@ class Process final : public detail::TimeSource {
   void await_data(Duration limit) { scheduler_.wait(awaiting_data_, now() + limit); }
   void notify_of_data() { scheduler_.notify(awaiting_data_); }
 
+  /// Its calls make no progress until then. Its failure detector goes on.
+  void stall(Time until) { stalled_until_ = until; }
+  void await_end_of_stall() {
+    if (now() < stalled_until_) scheduler_.sleep(stalled_until_ - now());
+  }
+
   bool is_dead() const { return is_dead_; }
   /// For what the kernel does when a process dies.
   void at_death(std::function<void()> action) { at_death_.push_back(std::move(action)); }
@@ -42,6 +48,7 @@ class Process final : public detail::TimeSource {
   Scheduler& scheduler_;
   int id_;
   Scheduler::Waiters awaiting_data_;
+  Time stalled_until_{};
   bool is_dead_ = false;
   std::vector<std::function<void()>> at_death_;
 };

@@ -29,12 +29,13 @@ class Checks {
         fault_(scenario.fault),
         record_(record),
         step_(step),
+        stalled_for_(fault_.kind == Kind::stall && rank == fault_.ranks[0] ? fault_.lasting : Duration()),
         outcome_(record.outcomes[rank][step]),
         previous_(step > 0 ? &record.outcomes[rank][step - 1] : nullptr) {}
 
   std::string no_hang() const {
     if (outcome_.ended == kNever) return "never ends";
-    if (outcome_.ended - outcome_.began > kLongestCall) return "ends long after its deadline";
+    if (outcome_.ended - outcome_.began > kLongestCall + stalled_for_) return "ends long after its deadline";
     if (!is_first_fatal_error()) return "";
     // Ranks that wait for each other would end by a timeout too.
     const bool is_before_fault = record_.struck != kNever ? outcome_.ended < record_.struck : step_ < fault_.step;
@@ -77,7 +78,7 @@ class Checks {
     if (code == Errc::corrupt_data) return record_.has_given_garbage;
     if (std::string_view(error.what()).find(kGroupFailed) != std::string_view::npos) return true;
     // Each side blames those that it cannot hear, and the news of its own ranks may have come by way of the other.
-    if (fault_.kind == Kind::cut) return code == Errc::timeout;
+    if (fault_.kind == Kind::cut || fault_.kind == Kind::stall) return code == Errc::timeout;
     if (fault_.kind == Kind::absence) return code == Errc::timeout && error.ranks() == fault_.ranks;
     if (fault_.kind == Kind::abort) return code == Errc::peer_aborted && error.ranks() == fault_.ranks;
     if (code != Errc::peer_failed || error.ranks().empty()) return false;
@@ -97,6 +98,7 @@ class Checks {
   const Fault& fault_;
   const Record& record_;
   std::size_t step_;
+  Duration stalled_for_;
   const Outcome& outcome_;
   const Outcome* previous_;
 };

@@ -43,6 +43,7 @@ class Job {
     world.is_crowded = true;  // nothing changes while a fiber spins
     world.hosts = scenario_.hosts;
     std::vector<std::string> processes;
+    processes.reserve(world.size);
     for (const int host : world.hosts) processes.push_back(fmt::format("host{}", host));
     world.name = detail::RankNames(std::move(processes));
     world.settings.timeout = world.settings.connect_timeout = kTimeout;
@@ -94,10 +95,18 @@ class Job {
     if (fault_.kind == Kind::delay || fault_.kind == Kind::absence) return scheduler().sleep(fault_.lasting);
     scheduler().at(scheduler().now() + fault_.after, [this] {
       record_.struck = scheduler().now();
+      if (fault_.kind == Kind::stall) return stall();
       if (fault_.kind != Kind::death)
         return network_.cut(fault_.ranks, fault_.kind == Kind::cut ? kNever : record_.struck + fault_.lasting);
       for (const int rank : fault_.ranks) network_.process(rank).kill();
     });
+  }
+
+  /// The cut comes once the others' messages have arrived, so the rank reads them with no news of their senders.
+  void stall() {
+    network_.process(fault_.ranks[0]).stall(record_.struck + fault_.lasting);
+    if (network_.random().one_in(2))
+      scheduler().at(record_.struck + 1s, [this] { network_.cut(fault_.ranks, kNever); });
   }
 
   void make_step(const Process& process, Communicator& comm, const Step& step) {

@@ -37,7 +37,7 @@ detail::SharedSettings any_settings(Random& random) {
 Fault any_fault(Random& random, const Scenario& scenario) {
   if (scenario.size() == 1 || random.one_in(4)) return {};
   Fault fault{random.one_of({Kind::delay, Kind::outage, Kind::death, Kind::death, Kind::death, Kind::cut, Kind::cut,
-                             Kind::absence, Kind::abort, Kind::exit})};
+                             Kind::stall, Kind::stall, Kind::absence, Kind::abort, Kind::exit})};
   const bool strikes = fault.kind == Kind::death || fault.kind == Kind::cut || fault.kind == Kind::outage;
   std::set<int> ranks{random.below(scenario.size())};
   for (int more = strikes && random.one_in(2) ? random.below(scenario.size() - 1) : 0; more > 0; --more)
@@ -45,7 +45,8 @@ Fault any_fault(Random& random, const Scenario& scenario) {
   fault.ranks.assign(ranks.begin(), ranks.end());
   fault.step = random.below(scenario.steps.size());
   fault.after = up_to(random, random.one_of({2, 8, 32}) * scenario.weather.latency);
-  fault.lasting = fault.kind == Kind::absence ? 3 * kTimeout : up_to(random, kTimeout - 1s);
+  fault.lasting =
+      fault.kind == Kind::absence || fault.kind == Kind::stall ? 3 * kTimeout : up_to(random, kTimeout - 1s);
   return fault;
 }
 
@@ -89,7 +90,7 @@ std::string Scenario::describe() const {
       size(), hosts.back() + 1, weather.is_shm ? ", in shared memory" : "", settings.direct_ranks, settings.eager_bytes,
       settings.chunk_bytes, settings.key_table_slots);
   if (fault.kind == Kind::none) return text;
-  constexpr const char* kNames[] = {"", "delay", "outage", "death", "cut", "absence", "abort", "exit"};
+  constexpr const char* kNames[] = {"", "delay", "outage", "death", "cut", "stall", "absence", "abort", "exit"};
   return text + fmt::format("; {} of {} at step {}", kNames[static_cast<int>(fault.kind)],
                             detail::rank_list(fault.ranks), fault.step);
 }

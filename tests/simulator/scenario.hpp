@@ -19,6 +19,7 @@ struct Fault {
     outage,   ///< the ranks are cut off from the rest, for less than the timeout
     death,    ///< the ranks are killed together
     cut,      ///< the ranks are cut off for good
+    stall,    ///< the rank stops within a call until the others have given up, and may be cut off meanwhile
     absence,  ///< the rank is late by more than the timeout
     abort,    ///< the rank calls abort()
     exit      ///< the rank ends without making the call
@@ -27,8 +28,8 @@ struct Fault {
   Kind kind = Kind::none;
   std::vector<int> ranks{};  ///< ascending
   std::size_t step = 0;
-  Duration after{};    ///< from then until a death, a cut or an outage strikes
-  Duration lasting{};  ///< of a delay, an outage or an absence
+  Duration after{};    ///< from then until a death, a cut, an outage or a stall strikes
+  Duration lasting{};  ///< of a delay, an outage, a stall or an absence
 
   bool is_harmless() const { return kind <= Kind::outage; }
 };

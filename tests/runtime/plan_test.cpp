@@ -153,6 +153,28 @@ TEST(Plan, GradientsThatChangeUnderTheSameKeysAreCheckedAgain) {
   EXPECT_IDENTICAL(gapped, tensor_of(DType::f32, {80}, {2, -1}));
 }
 
+TEST(Plan, TensorsThatCameToShareMemoryBeforeARefusedCallAreStillNoticed) {
+  constexpr int kCount = 1000;
+  for (const int shift : {0, kCount / 2}) {
+    std::vector<float> memory(std::size_t{3} * kCount);
+    const auto at = [&](int offset) { return Tensor::view(&memory[offset], DType::f32, {kCount}); };
+    Dict dict{{"a", at(0)}, {"b", at(kCount)}, {"c", at(2 * kCount)}};
+    for (int call = 0; call < 2; ++call) world().all_reduce_in_place(dict);
+
+    dict["a"] = at(kCount - shift);
+    dict["c"] = Tensor::view(static_cast<const void*>(at(2 * kCount).raw_data()), DType::f32, {kCount});
+    EXPECT_ALL_FAIL(world().all_reduce_in_place(dict), Errc::invalid_argument, ranks_from(0), "const memory");
+    dict["c"] = at(2 * kCount);
+    std::ranges::fill(memory, 1.0F);
+    if (shift != 0) {
+      EXPECT_ALL_FAIL(world().all_reduce_in_place(dict), Errc::invalid_argument, ranks_from(0), "overlaps");
+    } else {
+      world().all_reduce_in_place(dict);
+      EXPECT_EQ(memory[kCount], size());
+    }
+  }
+}
+
 TEST(Plan, MessagesOfEverySizeAroundABufferArriveWhoeverSends) {
   if (size() > 5) GTEST_SKIP() << "more ranks add no case";
   const auto make = [](int bytes) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "runtime/collectives/reduce/kernels.hpp"
 #include "serialization/describe.hpp"
@@ -159,6 +160,7 @@ inline void Flattener::read_options() {
   for (const KeyRule& rule : options.rules) {
     check_choice(rule.op.value_or(Op::sum), rule.weight.value_or(1).value, &rule.key);
     if (rule.key.keys().empty()) throw Error(Errc::invalid_argument, "a rule has an empty path");
+    // Rules before it that have no weight get this one too, which no leaf refers to.
     if (rule.weight) weights.resize(2 + (&rule - options.rules.data()), rule.weight->value + 0.0);
   }
 }
@@ -241,7 +243,7 @@ inline void Flattener::take(Leaf& leaf, const Value& bare_value) {
 /// False if some value has not the form that it had. Containers come first, so no pointer is followed unchecked.
 inline bool Flattener::refresh(Recent& recent) {
   begin();
-  bool has_moved = false;
+  bool is_separate = std::exchange(recent.is_separate, false);  // unknown, should a tensor be refused on the way
   const auto refresh_real = [](Leaf& leaf) {
     if (leaf.value->kind() != Kind::real) return false;
     leaf.bits = ValueAccess::bits(*leaf.value);
@@ -262,7 +264,7 @@ inline bool Flattener::refresh(Recent& recent) {
       if (inner->kind() == Kind::tensor) {
         const void* const before = leaf.elements;
         take_tensor(leaf, inner->as<Tensor>());
-        has_moved |= leaf.elements != before;
+        is_separate &= leaf.elements == before;
       } else if (inner->kind() < Kind::list) {
         leaf.bits = ValueAccess::bits(*inner);
       } else if (version_of(*inner) != leaf.version) {
@@ -270,7 +272,7 @@ inline bool Flattener::refresh(Recent& recent) {
       }
     }
   }
-  if (has_moved || !leaves_->scattered.empty()) recent.is_separate = false;
+  recent.is_separate = is_separate && leaves_->scattered.empty();
   return true;
 }
 

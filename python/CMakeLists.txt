@@ -20,7 +20,7 @@ nanobind_add_module(dictcomm_python NOMINSIZE NB_SUPPRESS_WARNINGS
   native/options.cpp
   native/pack.cpp
   native/session.cpp
-  native/skeletons.cpp
+  native/kept_dicts.cpp
   native/unpack.cpp)
 target_link_libraries(dictcomm_python PRIVATE dictcomm dictcomm_options)
 target_include_directories(dictcomm_python SYSTEM PRIVATE

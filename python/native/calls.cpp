@@ -3,7 +3,7 @@
 #include <dictcomm/detail/loading.hpp>
 
 #include "python/native/allocator.hpp"
-#include "python/native/skeletons.hpp"
+#include "python/native/kept_dicts.hpp"
 
 namespace dictcomm::python {
 namespace {
@@ -20,7 +20,7 @@ struct Input : Packed {
       if ((conversion.purpose == Purpose::in_place || conversion.purpose == Purpose::model) &&
           !PyDict_Check(value.ptr()) && !PyList_Check(value.ptr()) && !is_borrowed(value))
         throw Unfit{"cannot be changed in place; pass a dict, a list, an array or a tensor"};
-      if (conversion.purpose == Purpose::reduce) dict = take_skeleton(layout.emplace(layout_of(value)));
+      if (conversion.purpose == Purpose::reduce) dict = take_dict(layout.emplace(layout_of(value)));
       pack(value, conversion, *this);
       if constexpr (requires { options.stream; }) {
         options.stream = or_unfit([this] { return loan.stream(); });
@@ -34,7 +34,7 @@ struct Input : Packed {
   Input(const Input&) = delete;
   Input& operator=(const Input&) = delete;
   ~Input() {
-    if (layout) keep_skeleton(*layout, std::move(dict), bytes);
+    if (layout) keep_dict(*layout, std::move(dict), bytes);
   }
 
   const Caller caller;

@@ -1,4 +1,4 @@
-#include "python/native/skeletons.hpp"
+#include "python/native/kept_dicts.hpp"
 
 #include <algorithm>
 #include <array>
@@ -8,16 +8,16 @@
 namespace dictcomm::python {
 namespace {
 
-constexpr std::size_t kLargestSkeletonBytes = std::size_t{2} << 20;
+constexpr std::size_t kMostKeptBytes = std::size_t{2} << 20;
 
-struct Skeleton {
+struct Kept {
   std::uint64_t layout = 0;
   Dict dict;  // empty while a call has it
 };
 
-std::array<Skeleton, 8> skeletons;  // the most recently used first
+std::array<Kept, 8> kept;  // the most recently used first
 
-auto find_skeleton(std::uint64_t layout) { return std::ranges::find(skeletons, layout, &Skeleton::layout); }
+auto find_kept(std::uint64_t layout) { return std::ranges::find(kept, layout, &Kept::layout); }
 
 }  // namespace
 
@@ -31,18 +31,18 @@ std::uint64_t layout_of(nb::handle object) {
   return layout;
 }
 
-Dict take_skeleton(std::uint64_t layout) {
-  const auto found = find_skeleton(layout);
-  return found != skeletons.end() ? std::move(found->dict) : Dict();
+Dict take_dict(std::uint64_t layout) {
+  const auto found = find_kept(layout);
+  return found != kept.end() ? std::move(found->dict) : Dict();
 }
 
-void keep_skeleton(std::uint64_t layout, Dict dict, std::size_t bytes) noexcept {
-  if (bytes > kLargestSkeletonBytes) return;
-  const auto place = std::min(find_skeleton(layout), skeletons.end() - 1);
+void keep_dict(std::uint64_t layout, Dict dict, std::size_t bytes) noexcept {
+  if (bytes > kMostKeptBytes) return;
+  const auto place = std::min(find_kept(layout), kept.end() - 1);
   *place = {layout, std::move(dict)};
-  std::rotate(skeletons.begin(), place, place + 1);
+  std::rotate(kept.begin(), place, place + 1);
 }
 
-void drop_skeletons() { skeletons = {}; }
+void drop_dicts() { kept = {}; }
 
 }  // namespace dictcomm::python

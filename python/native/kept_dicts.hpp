@@ -10,13 +10,13 @@
 
 namespace dictcomm::python {
 
-/// A hash of an object's top-level keys. It only chooses the skeleton: packing compares every key.
+/// A hash of an object's top-level keys. It only chooses the dict: packing compares every key.
 std::uint64_t layout_of(nb::handle object);
 
 /// The dict that was last kept for this layout, or an empty one. Its tensors view memory that may be gone.
-Dict take_skeleton(std::uint64_t layout);
+Dict take_dict(std::uint64_t layout);
 /// `bytes` is about what the dict takes. A large one is dropped, and so is the one that has been idle longest.
-void keep_skeleton(std::uint64_t layout, Dict dict, std::size_t bytes) noexcept;
-void drop_skeletons();
+void keep_dict(std::uint64_t layout, Dict dict, std::size_t bytes) noexcept;
+void drop_dicts();
 
 }  // namespace dictcomm::python

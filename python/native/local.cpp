@@ -4,9 +4,9 @@
 #include <dictcomm/concat.hpp>
 
 #include "python/native/allocator.hpp"
+#include "python/native/kept_dicts.hpp"
 #include "python/native/options.hpp"
 #include "python/native/session.hpp"
-#include "python/native/skeletons.hpp"
 #include "python/native/values.hpp"
 
 namespace dictcomm::python {
@@ -65,7 +65,7 @@ void bind_local_functions(nb::module_& module) {
   module.def(
       "release_memory",
       [] {
-        drop_skeletons();
+        drop_dicts();
         without_gil(release_memory);
       },
       "Gives back the freed buffers that this process keeps, on the host and on devices.");

@@ -1,4 +1,4 @@
-"""A reduction packs its input over the skeleton of an earlier one. None of that may show in a result."""
+"""A reduction packs its input over the dict of an earlier one. None of that may show in a result."""
 
 import dataclasses
 import subprocess

@@ -107,7 +107,9 @@ class KeyTable {
     }
     /// Whether find() is likely to miss the processor's caches, unless prefetch() has come before it.
     bool is_large() const { return nodes.size() > 8192; }
-    void prefetch(std::uint64_t hash) const { __builtin_prefetch(&nodes[hash & (nodes.size() - 1)]); }
+    void prefetch(std::uint64_t hash) const {
+      __builtin_prefetch(static_cast<const void*>(&nodes[hash & (nodes.size() - 1)]));
+    }
 
     std::span<KeyNode*> nodes;
   };

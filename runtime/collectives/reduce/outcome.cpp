@@ -35,6 +35,7 @@ const std::shared_ptr<Outcome>& Outcome::of(Partial& total, const Terms& terms,
   if (outcome->table_ != table) outcome->table_ = table;
   outcome->terms = terms;
   outcome->is_repeated = false;
+  outcome->builds = 0;
   outcome->shelf = nullptr;
   outcome->by_hash_.clear();
   total.expand();
@@ -144,7 +145,7 @@ inline void Outcome::take_stock(const Plan& plan, std::uint32_t ranks) {
     bytes += more;
     if (!terms.in_place || row.counts.holders != ranks) new_bytes += more;
   }
-  if (any_tied && !mismatch) find_sources();
+  if (any_tied && !mismatch) find_tie_sources();
   any_adds_zero = false;
   for (std::size_t i = 0; terms.missing == Missing::zero && i < order.size(); ++i) {
     Row& row = rows[order[i]];
@@ -159,7 +160,7 @@ inline void Outcome::take_stock(const Plan& plan, std::uint32_t ranks) {
       });
 }
 
-void Outcome::find_sources() {
+void Outcome::find_tie_sources() {
   std::unordered_map<std::uint64_t, std::uint32_t> by_hash;
   for (const std::uint32_t field : order) by_hash.emplace(rows[field].slot->node->hash, field);
   for (const std::uint32_t field : order) {

@@ -66,6 +66,7 @@ struct Outcome {
   bool is_uniform_part = false;  ///< all ranks have the same entries, and those are not all of the plan's
 
   bool is_repeated = false;                ///< it has served before
+  std::uint32_t builds = 0;                ///< of results that could be recycled, since one last was
   std::shared_ptr<Skeleton::Shelf> shelf;  ///< for this rank's last result, once its user has dropped it
 
  private:
@@ -73,7 +74,7 @@ struct Outcome {
   void find_rows(const Partial& total);
   void find_faults(const Plan& plan);
   void take_stock(const Plan& plan, std::uint32_t ranks);
-  void find_sources();
+  void find_tie_sources();
   void find_jobs(const Partial& total);
 
   std::shared_ptr<const KeyTable> table_;  // keeps the slots alive

@@ -170,8 +170,10 @@ void Partial::pack(const Plan& plan, const Leaves& leaves, std::uint32_t flags, 
   add_header(out, plan, 1, flags, weight);
   if ((flags & kHasPresent) != 0) add_bitmap(out, plan, leaves, [](const Leaf& /*leaf*/) { return true; });
   if ((flags & kHasSkipped) != 0) add_bitmap(out, plan, leaves, [](const Leaf& leaf) { return leaf.is_skipped; });
+  std::size_t weights_at = 0;
   if ((flags & kHasWeights) != 0) {
     auto* weights = add<double>(out, plan.fields.size());
+    weights_at = out.size() - plan.fields.size() * sizeof(double);
     std::fill_n(weights, plan.fields.size(), absent_is_zero ? kInherited : 0);
     for (std::size_t i = 0; i < all.size(); ++i) weights[fields[i]] = leaves.weights[all[i].weight];
     if (absent_is_zero) plan.inherit(weights, weight);
@@ -186,7 +188,7 @@ void Partial::pack(const Plan& plan, const Leaves& leaves, std::uint32_t flags, 
     auto* const reals = reinterpret_cast<double*>(out.data() + start);
     if (!is_whole) fill_identities(plan, reals, exacts);
     pack_numbers(plan, leaves, all_count, reals, exacts);
-    const double* weights = (flags & kHasWeights) != 0 ? reals - plan.fields.size() : nullptr;  // the section before
+    const auto* weights = weights_at != 0 ? reinterpret_cast<double*>(out.data() + weights_at) : nullptr;
     if (weights != nullptr || weight != 1) weigh_means(plan, weights, weight, reals);
   }
   if ((flags & kRendezvous) == 0 && plan.element_bytes != 0)

@@ -35,8 +35,9 @@ inline bool ResultBuilder::keeps_storage(std::uint32_t field) const {
 
 void ResultBuilder::prepare(const Request& request) {
   request_ = &request;
-  const Outcome& outcome = request.outcome;
+  Outcome& outcome = request.outcome;
   if (outcome.shelf && outcome.shelf->take(request.output)) {
+    outcome.builds = 0;
     way_ = Way::recycled;
     return;
   }
@@ -133,7 +134,11 @@ Target ResultBuilder::build_field(std::uint32_t field, Value& value) {
   if (row.counts.contributors == 0) return {};
   if (row.form().category() == Category::number) return build_number(field, row);
   if (row.form().category() == Category::tensor) return build_tensor(field, row);
-  row.form().category() == Category::tied ? tied_.push_back(field) : build_container(field, row);
+  if (row.form().category() == Category::tied) {
+    tied_.push_back(field);
+  } else {
+    build_container(field, row);
+  }
   return {};
 }
 
@@ -206,6 +211,8 @@ void ResultBuilder::finish() {
 
 void ResultBuilder::make_recyclable() {
   Outcome& outcome = request_->outcome;
+  // Results that never come back, as when their tensors are kept, are offered more and more rarely.
+  if (!std::has_single_bit(++outcome.builds)) return;
   if (!outcome.shelf) outcome.shelf = std::make_shared<Skeleton::Shelf>();
   Skeleton& skeleton = Skeleton::attach(request_->output, outcome.shelf);
   skeleton.targets = targets_;

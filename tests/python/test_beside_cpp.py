@@ -8,9 +8,9 @@ import uuid
 
 import numpy as np
 import pytest
-from checks import assert_identical
 
 import dictcomm
+from checks import assert_identical
 
 
 @dataclasses.dataclass
@@ -31,7 +31,7 @@ def share_values(comm):
     assert comm.all_gather(score(1)) == [score(1), score(2)]
     pickled = {"half": fractions.Fraction(1, 2)}
     assert comm.all_gather(pickled, allow_pickle=True) == [pickled, {}]
-    with pytest.raises(dictcomm.InvalidArgumentError, match="on rank 0, .* Other, which is unknown here"):
+    with pytest.raises(dictcomm.InvalidArgumentError, match=r"on rank 0, .* Other, which is unknown here"):
         comm.all_gather(score(1))
     assert comm.all_reduce(score(1)) == score(3)
     comm.all_reduce_in_place(mine := weights(1))

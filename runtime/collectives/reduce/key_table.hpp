@@ -1,7 +1,6 @@
 #pragma once
 #include <cstdint>
 #include <deque>
-#include <memory_resource>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -140,12 +139,11 @@ class KeyTable {
 
   KeyNode& add_child(KeyNode& parent, const Key& key);
 
-  std::pmr::monotonic_buffer_resource arena_;  // so that a new key costs no malloc
-  std::pmr::deque<KeyNode> nodes_{&arena_};
+  std::deque<KeyNode> nodes_;
   std::uint64_t visits_ = 0;
   std::vector<KeyNode*> index_;  // open addressing, at most a quarter full
   std::unordered_set<Form, FormHash> forms_;
-  std::pmr::deque<Slot> slots_{&arena_};
+  std::deque<Slot> slots_;
   std::vector<const Slot*> by_id_;
   std::unordered_multimap<std::uint64_t, const Slot*> by_form_;  // all but each node's first
 };

@@ -43,18 +43,18 @@ def settings(bench: Path, mpich: Path) -> dict[str, Setting]:
     return {
         "workloads": Setting([], one_host),
         "gloo": Setting(
-            ["--gloo", "--benchmark_repetitions=3", "--benchmark_filter=losses/i|eval|features/i|grads/.*/1/"],
+            ["--gloo", "--benchmark_repetitions=3", "--benchmark_filter=losses/it|eval|features/i|grads/.*/1/"],
             {"Open MPI": [*local, "--bind-to", "none", *OWN, str(bench)]},
         ),
         "tcp": Setting(
-            ["--benchmark_filter=losses/i|grads/64MiB/1/"],
+            ["--benchmark_filter=losses/it|grads/64MiB/1/"],
             {
                 "Open MPI": [two_hosts, "--mca", "btl", "self,tcp", *OWN, str(bench)],
                 "Open MPI, UCX": [two_hosts, *UCX, str(bench)],
             },
         ),
         "crowded": Setting(
-            ["--benchmark_filter=losses/i"], {"Open MPI": [*crowd, "--mca", "btl", "self,vader", *OWN, str(bench)]}
+            ["--benchmark_filter=losses/it"], {"Open MPI": [*crowd, "--mca", "btl", "self,vader", *OWN, str(bench)]}
         ),
         "sweep": Setting(
             ["--sweep", "--benchmark_repetitions=3"], {name: one_host[name] for name in ["Open MPI", "MPICH"]}

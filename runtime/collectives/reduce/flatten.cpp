@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "runtime/collectives/reduce/kernels.hpp"
@@ -332,8 +331,9 @@ void Flattener::visit_entries(const Step& parent, const Dict& dict) {
   constexpr std::size_t kPrefetched = 256;
   add_entries(dict.size());
   if (const KeyTable::Index index = table_->index(); index.is_large()) {
-    for (const Dict::Entry& entry : dict | std::views::take(kPrefetched))
-      index.prefetch(child_hash(parent.hash, entry.key));
+    Entry entry = dict.begin();
+    for (std::size_t left = std::min(dict.size(), kPrefetched); left != 0; --left, ++entry)
+      index.prefetch(child_hash(parent.hash, entry->key));
   }
   for (Entry entry = dict.begin(); (entry = visit_reals(parent, entry)) != dict.end(); ++entry)
     visit(descend(parent, entry->key), entry->value);

@@ -46,7 +46,7 @@ void use(Partial& total, const Outcome& outcome, std::span<const Partial> parts)
     if (row.counts.contributors == 0 || !row.form().has_elements()) continue;
     require(row.given.dtypes != 0 && row.given.dtypes >> detail::kDTypeCount == 0, "a value has no known dtype");
     require((row.form().category() == Category::number) == (field < plan.numbers), "a value is in the wrong column");
-    targets[field] = {&results[field], DType::f64, !is_exact(row)};
+    targets[field] = {&results[field], DType::f64, static_cast<std::uint8_t>(is_exact(row) ? 0 : sizeof(double))};
   }
   detail::Findings findings;
   finish_numbers(outcome, total, targets, {}, 0, findings);
@@ -86,7 +86,7 @@ void run(ByteView input) {
     Partial* total = merger.run(messages, missing == Missing::zero);
     if (total == nullptr) return;
     const Outcome::Terms terms{(choice & 1) != 0, missing, total->ranks, (total->flags & Partial::kWeighted) != 0,
-                               is_direct || !total->is_eager() ? std::uint16_t{Plan::kPackedBytes} : std::uint16_t{0}};
+                               total->packed_bytes()};
     use(*total, *Outcome::of(*total, terms, table), is_direct ? merger.parts() : std::span(total, 1));
     if (!total->plan->has_conflict) plans.adopt(*total->plan);
     if (call == 1) std::ranges::reverse(messages);

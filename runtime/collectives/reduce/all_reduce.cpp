@@ -26,12 +26,6 @@ void share_findings(Group& group, Findings& findings) {
   }
 }
 
-/// An eager message has small tensors end to end already. Otherwise that takes two copies, which only smaller ones
-/// repay.
-std::uint16_t packed_bytes(const Group& group, const Partial& total) {
-  return !total.is_eager() ? Plan::kPackedBytes / 2 : group.is_direct() ? Plan::kPackedBytes : 0;
-}
-
 Flattener::Holders holders_in(const Outcome& outcome) {
   Flattener::Holders holders;
   for (const std::uint32_t field : outcome.order)
@@ -179,7 +173,7 @@ inline const std::shared_ptr<Outcome>& Reducer::settle(Call& call, Partial& tota
   if (&plan != own_plan_) plans_.move(*leaves_, plan);
   const Outcome::Terms terms{call.identity().kind == CallKind::all_reduce_in_place, call.identity().missing,
                              static_cast<std::uint32_t>(call.active_ranks()), (total.flags & Partial::kWeighted) != 0,
-                             packed_bytes(call.group(), total)};
+                             total.packed_bytes()};
   const std::shared_ptr<Outcome>& outcome = Outcome::of(total, terms, keys_);
   if (plan.has_conflict) return outcome;
   plans_.adopt(plan);

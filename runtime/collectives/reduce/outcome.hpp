@@ -62,7 +62,7 @@ struct Outcome {
   std::uint64_t new_bytes = 0;              ///< of those that some rank must allocate
   bool any_on_device = false;
   bool any_adds_zero = false;
-  bool is_all_storage = true;    ///< every rank has every tensor, and there is nothing else to write
+  bool is_all_storage = true;    ///< in place, every rank has every tensor, and there is nothing else to write
   bool is_uniform_part = false;  ///< all ranks have the same entries, and those are not all of the plan's
 
   bool is_repeated = false;                ///< it has served before

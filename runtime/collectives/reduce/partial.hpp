@@ -63,6 +63,11 @@ class Partial {
   double* own_numbers();
 
   bool is_eager() const { return (flags & kRendezvous) == 0; }
+  /// Up to this size, tensors are reduced together. An eager message has them end to end already, and a wide one has
+  /// merged them. Otherwise that takes two copies, which only smaller ones repay.
+  std::uint16_t packed_bytes() const {
+    return !is_eager() ? Plan::kPackedBytes / 2 : plan->is_wide ? 0 : Plan::kPackedBytes;
+  }
   bool contributes(std::uint32_t field) const { return is_regular || counts[field].contributors != 0; }
   double weight_of(std::uint32_t field) const { return is_regular ? weight : weights[field]; }
 

@@ -41,7 +41,7 @@ void ResultBuilder::prepare(const Request& request) {
     way_ = Way::recycled;
     return;
   }
-  const bool is_plain = outcome.terms.in_place && outcome.is_all_storage && request.leaves.scattered.empty();
+  const bool is_plain = outcome.is_all_storage && request.leaves.scattered.empty();
   way_ = is_plain && !outcome.any_on_device ? Way::own_storage : Way::built;
   new_tensors_.clear();
   if (way_ != Way::built || request.plan.tensors_end == request.plan.numbers) return;

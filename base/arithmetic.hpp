@@ -10,6 +10,13 @@
 
 namespace dictcomm::detail {
 
+inline constexpr Op kLastOp = Op::bit_xor;
+
+constexpr bool is_logical(Op op) { return op == Op::any || op == Op::all; }
+constexpr bool is_bitwise(Op op) { return op >= Op::bit_and; }
+/// Whether a result of integers always fits their own type.
+constexpr bool keeps_range(Op op) { return op == Op::min || op == Op::max || is_bitwise(op); }
+
 /// The type that values accumulate in.
 enum class Wide : std::uint8_t { truth, i64, i128, f32, f64, c64, c128 };
 
@@ -39,12 +46,12 @@ struct Recipe {
 
 /// `weighted` says that some rank's weight is not 1.
 constexpr Recipe recipe_for(DType dtype, Op op, bool weighted, bool keep_dtype) {
-  if (op == Op::any || op == Op::all) return {dtype, Wide::truth, keep_dtype ? dtype : DType::boolean, op};
+  if (is_logical(op)) return {dtype, Wide::truth, keep_dtype ? dtype : DType::boolean, op};
   if (is_complex(dtype)) return {dtype, dtype == DType::c64 ? Wide::c64 : Wide::c128, dtype, op};
   if (!is_integral(dtype)) return {dtype, dtype == DType::f64 ? Wide::f64 : Wide::f32, dtype, op};
   const Wide exact = item_size(dtype) == 8 || op == Op::product ? Wide::i128 : Wide::i64;
   if (op == Op::mean) return {dtype, weighted ? Wide::f64 : exact, DType::f64, op};
-  return {dtype, exact, keep_dtype || op == Op::min || op == Op::max ? dtype : DType::i64, op};
+  return {dtype, exact, keep_dtype || keeps_range(op) ? dtype : DType::i64, op};
 }
 
 /// Whether some recipe widens elements of type T to W. Those also narrow from W to T.
@@ -106,6 +113,8 @@ DICTCOMM_ELEMENTWISE W combine(W a, W b) {
     return kAdds ? W{a.re + b.re, a.im + b.im} : W{a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
   } else if constexpr (kAdds) {
     return static_cast<W>(a + b);
+  } else if constexpr (is_bitwise(O)) {
+    return O == Op::bit_and ? a & b : O == Op::bit_or ? a | b : a ^ b;
   } else if constexpr (O == Op::product && std::is_same_v<W, Int128>) {
     return saturating_product(a, b);
   } else if constexpr (O == Op::product) {
@@ -123,9 +132,17 @@ DICTCOMM_ELEMENTWISE W combine(W a, W b) {
 }
 
 template <class W>
+inline constexpr bool kHasBitwiseOps = std::is_same_v<W, std::int64_t> || std::is_same_v<W, Int128>;
+
+template <class W>
 DICTCOMM_ELEMENTWISE W combine(Op op, W a, W b) {
   if (op == Op::sum || op == Op::mean) return combine<Op::sum>(a, b);
   if (op == Op::product) return combine<Op::product>(a, b);
+  if constexpr (kHasBitwiseOps<W>) {
+    if (op == Op::bit_and) return combine<Op::bit_and>(a, b);
+    if (op == Op::bit_or) return combine<Op::bit_or>(a, b);
+    if (op == Op::bit_xor) return combine<Op::bit_xor>(a, b);
+  }
   return op == Op::min || op == Op::all ? combine<Op::min>(a, b) : combine<Op::max>(a, b);
 }
 

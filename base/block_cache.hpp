@@ -40,9 +40,10 @@ class BlockCache {
     shrink(cap_);
   }
 
-  void clear() {
+  /// Frees all but the most recent blocks, up to `kept` bytes.
+  void clear(std::size_t kept = 0) {
     const std::lock_guard lock(mutex_);
-    shrink(0);
+    shrink(kept);
   }
 
   void set_cap(std::size_t cap) {

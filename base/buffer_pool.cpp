@@ -62,6 +62,6 @@ std::unique_ptr<std::byte[]> allocate_bytes(std::size_t size) {
 
 void set_host_pool_bytes(std::size_t bytes) { pool().set_cap(bytes); }
 
-void clear_host_pool() { pool().clear(); }
+void clear_host_pool(std::size_t kept) { pool().clear(kept); }
 
 }  // namespace dictcomm::detail

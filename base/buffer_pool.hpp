@@ -14,6 +14,7 @@ using Buffer = std::shared_ptr<std::byte>;
 Buffer allocate_buffer(std::size_t size);
 
 void set_host_pool_bytes(std::size_t bytes);
-void clear_host_pool();
+/// Frees all idle buffers but the most recent, up to `kept` bytes.
+void clear_host_pool(std::size_t kept = 0);
 
 }  // namespace dictcomm::detail

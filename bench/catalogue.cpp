@@ -41,6 +41,8 @@ std::vector<Workload> Catalogue::workloads() const {
       {"eval", 10000, {.faster_than_cereal = 5}, gather(eval_layout)},
       {"detections", 20, {.faster_than_cereal = 5}, gather(detections_layout)},
       {"features", 5, {.times_mpi = 1}, gather(features_layout)},
+      {"scatter", 30, {.times_mpi = 1}, parts(8 * kMiB, true)},
+      {"all_to_all", 30, {.times_mpi = 1}, parts(8 * kMiB, false)},
   };
   for (const std::size_t bytes : {64 * kKiB, kMiB, 64 * kMiB}) {
     const int calls = std::max(calls_for(bytes), bytes == kMiB ? 100 : 5);
@@ -103,6 +105,13 @@ Catalogue::Make Catalogue::gather(const LayoutOfRank& layout, bool with_cereal) 
                       gloo_ ? bare_gather(*gloo_, world_, layout) : nullptr,
                       nullptr,
                       floor_on_one_host(most, total)};
+  };
+}
+
+Catalogue::Make Catalogue::parts(std::size_t bytes, bool is_scatter) const {
+  return [=, this] {
+    const Field field = grads_layout(bytes, 1).front();
+    return Contenders{dictcomm_parts(comm_, field, is_scatter), mpi_parts(world_, field, is_scatter)};
   };
 }
 

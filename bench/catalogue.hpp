@@ -33,6 +33,7 @@ class Catalogue {
   using Make = std::function<Contenders()>;
   Make losses(const Losses& losses, bool with_cereal = true) const;
   Make gather(const LayoutOfRank& layout, bool with_cereal = true) const;
+  Make parts(std::size_t bytes, bool is_scatter) const;
   Make grads(const Layout& layout, bool with_cereal = true) const;
   Make bf16_grads(std::size_t bytes) const;
   ContenderPtr floor_on_one_host(std::size_t input_bytes, std::size_t result_bytes) const;

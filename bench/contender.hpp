@@ -29,6 +29,8 @@ using LayoutOfRank = std::function<Layout(int rank)>;
 
 ContenderPtr dictcomm_losses(Communicator& comm, const Losses& losses);
 ContenderPtr dictcomm_gather(Communicator& comm, const LayoutOfRank& layout);
+/// scatter from rank 0, or all_to_all. Each part is one such field.
+ContenderPtr dictcomm_parts(Communicator& comm, const Field& field, bool is_scatter);
 ContenderPtr dictcomm_grads(Communicator& comm, const Layout& layout);
 
 /// A library's collectives on flat, preallocated buffers. No keys travel, and all sizes are known beforehand.
@@ -46,6 +48,9 @@ std::unique_ptr<Bare> bare_gloo(World world);
 ContenderPtr bare_losses(Bare& library, World world, int count);
 ContenderPtr bare_gather(Bare& library, World world, const LayoutOfRank& layout);
 ContenderPtr bare_grads(Bare& library, World world, std::size_t bytes);
+
+/// MPI_Scatterv or MPI_Alltoallv, on preallocated buffers.
+ContenderPtr mpi_parts(World world, const Field& field, bool is_scatter);
 
 /// The least that a call could cost on one host: up to 4 KiB a rank, swapping the bytes through shared memory, and
 /// beyond that one memcpy of the result.

@@ -91,6 +91,49 @@ class Gather final : public Contender {
   std::vector<std::byte> input_, result_;
 };
 
+class Parts final : public Contender {
+ public:
+  Parts(World world, Field field, bool is_scatter)
+      : world_(world),
+        field_(std::move(field)),
+        is_scatter_(is_scatter),
+        counts_(world.size, static_cast<int>(field_.bytes())),
+        input_(is_scatter && world.rank != 0 ? 0 : world.size * field_.bytes()),
+        result_((is_scatter ? 1 : world.size) * field_.bytes()) {
+    for (int rank = 0; rank < world.size; ++rank) offsets_.push_back(rank * counts_[0]);
+  }
+
+  void prepare(int step) override {
+    for (int to = 0; to < world_.size && !input_.empty(); ++to)
+      fill(field_, world_.rank * world_.size + to, step, {&input_[offsets_[to]], field_.bytes()});
+  }
+
+  void call() override {
+    if (is_scatter_) {
+      MPI_Scatterv(input_.data(), counts_.data(), offsets_.data(), MPI_BYTE, result_.data(), counts_[0], MPI_BYTE, 0,
+                   MPI_COMM_WORLD);
+    } else {
+      MPI_Alltoallv(input_.data(), counts_.data(), offsets_.data(), MPI_BYTE, result_.data(), counts_.data(),
+                    offsets_.data(), MPI_BYTE, MPI_COMM_WORLD);
+    }
+  }
+
+  std::size_t count_wrong(int step) override {
+    std::size_t wrong = 0;
+    for (int from = 0; from < (is_scatter_ ? 1 : world_.size); ++from)
+      wrong += bench::count_wrong(field_, from * world_.size + world_.rank, step,
+                                  {&result_[offsets_[from]], field_.bytes()});
+    return wrong;
+  }
+
+ private:
+  World world_;
+  Field field_;
+  bool is_scatter_;
+  std::vector<int> counts_, offsets_;
+  std::vector<std::byte> input_, result_;
+};
+
 class Grads final : public Contender {
  public:
   Grads(Bare& library, World world, std::size_t bytes)
@@ -118,6 +161,9 @@ ContenderPtr bare_losses(Bare& library, World world, int count) {
 }
 ContenderPtr bare_gather(Bare& library, World world, const LayoutOfRank& layout) {
   return std::make_unique<Gather>(library, world, layout);
+}
+ContenderPtr mpi_parts(World world, const Field& field, bool is_scatter) {
+  return std::make_unique<Parts>(world, field, is_scatter);
 }
 ContenderPtr bare_grads(Bare& library, World world, std::size_t bytes) {
   return std::make_unique<Grads>(library, world, bytes);

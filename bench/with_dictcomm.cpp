@@ -133,6 +133,37 @@ class Gather final : public Contender {
   std::vector<Dict> result_;
 };
 
+class Parts final : public Contender {
+ public:
+  Parts(Communicator& comm, Field field, bool is_scatter)
+      : comm_(comm), field_(std::move(field)), is_scatter_(is_scatter) {
+    for (int to = 0; to < comm.size() && (!is_scatter || comm.rank() == 0); ++to) parts_.push_back(make_dict({field_}));
+  }
+
+  void prepare(int step) override {
+    for (int to = 0; to < std::ssize(parts_); ++to)
+      fill(field_, comm_.rank() * comm_.size() + to, step, data_of(parts_[to], field_));
+  }
+
+  void call() override {
+    result_.clear();
+    is_scatter_ ? result_.push_back(comm_.scatter(parts_, 0)) : void(result_ = comm_.all_to_all(parts_));
+  }
+
+  std::size_t count_wrong(int step) override {
+    std::size_t wrong = 0;
+    for (int from = 0; from < (is_scatter_ ? 1 : comm_.size()); ++from)
+      wrong += bench::count_wrong(field_, from * comm_.size() + comm_.rank(), step, data_of(result_.at(from), field_));
+    return wrong;
+  }
+
+ private:
+  Communicator& comm_;
+  Field field_;
+  bool is_scatter_;
+  std::vector<Dict> parts_, result_;
+};
+
 class Grads final : public Contender {
  public:
   Grads(Communicator& comm, Layout layout) : comm_(comm), layout_(std::move(layout)), grads_(make_dict(layout_)) {}
@@ -162,6 +193,9 @@ ContenderPtr dictcomm_losses(Communicator& comm, const Losses& losses) {
 }
 ContenderPtr dictcomm_gather(Communicator& comm, const LayoutOfRank& layout) {
   return std::make_unique<Gather>(comm, layout);
+}
+ContenderPtr dictcomm_parts(Communicator& comm, const Field& field, bool is_scatter) {
+  return std::make_unique<Parts>(comm, field, is_scatter);
 }
 ContenderPtr dictcomm_grads(Communicator& comm, const Layout& layout) { return std::make_unique<Grads>(comm, layout); }
 

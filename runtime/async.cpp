@@ -84,6 +84,7 @@ template class Future<std::vector<Dict>>;
 template <class T, class Job>
 Future<T> Communicator::submit(Job job) {
   State& self = own_state();
+  self.refuse_if_taking();
   // The job lets go of its inputs before the result is ready, so that no tensor's owner is released after get().
   const auto task = std::make_shared<std::packaged_task<std::future<T>()>>([&self, job = std::move(job)]() mutable {
     Job once = std::move(job);
@@ -122,15 +123,20 @@ Future<Contributions> Communicator::all_reduce_in_place_async(Dict& dict, const 
   });
 }
 
-Future<std::vector<Dict>> Communicator::all_gather_async(Dict dict, const GatherOptions& given, CallSite site) {
+Future<std::vector<Dict>> Communicator::all_gather_async(Dict dict, const GatherOptions& options, CallSite site) {
+  return submit_gather(std::move(dict), detail::Content::values, options, site);
+}
+
+Future<std::vector<Dict>> Communicator::submit_gather(Dict dict, detail::Content content, const GatherOptions& given,
+                                                      CallSite site) {
   own_state();
   GatherOptions options = given;
   const Submission submission(dict, options.stream, options.refusal);
   return submit<std::vector<Dict>>(
-      [dict = std::move(dict), options = std::move(options), submission, site](State& self) {
+      [dict = std::move(dict), content, options = std::move(options), submission, site](State& self) {
         return self.run({detail::CallKind::all_gather, options.label}, options, site, [&](Call& call) {
           const auto background = submission.await(call, self.devices);
-          return self.gather(call, dict, options);
+          return self.exchange.run(call, {&dict, 1}, options, content);
         });
       });
 }

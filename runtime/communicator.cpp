@@ -15,6 +15,7 @@ namespace dictcomm {
 using detail::ByteWriter;
 using detail::Call;
 using detail::CallKind;
+using detail::Content;
 
 namespace {
 
@@ -71,7 +72,8 @@ Communicator::State& Communicator::own_state() const {
 }
 
 Communicator::State& Communicator::idle_state() const {
-  if (!own_state().queue) return *state_;
+  own_state().refuse_if_taking();
+  if (!state_->queue) return *state_;
   if (state_->queue->is_own_thread())
     throw Error(Errc::invalid_argument, "a call was made inside an async one, such as from Config::on_warning");
   const auto& interrupted = state_->group.world().interrupted;
@@ -85,9 +87,16 @@ int Communicator::rank() const { return state().group.rank(); }
 int Communicator::size() const { return state().group.size(); }
 int Communicator::local_rank() const { return state().group.world().local_rank(); }
 Stats Communicator::stats() const {
-  const bool is_inside_a_call = own_state().queue && state_->queue->is_own_thread();
+  const bool is_inside_a_call = own_state().is_taking || (state_->queue && state_->queue->is_own_thread());
   Stats stats = (is_inside_a_call ? *state_ : idle_state()).group.stats();
   stats.device_paths = state_->devices.paths();
+  for (const auto& [peer, pair] : state_->pairs) {
+    const std::vector<std::string> paths = pair.devices.paths();
+    if (paths.empty()) continue;
+    stats.device_paths.resize(size());
+    stats.device_paths[rank()] = "self";
+    if (stats.device_paths[peer].empty()) stats.device_paths[peer] = paths[1 - pair.group.rank()];
+  }
   return stats;
 }
 
@@ -109,23 +118,42 @@ Contributions Communicator::all_reduce_in_place(Dict& dict, const ReduceOptions&
 }
 
 std::vector<Dict> Communicator::all_gather(const Dict& dict, const GatherOptions& options, CallSite site) {
-  return idle_state().run({CallKind::all_gather, options.label}, options, site,
-                          [&](Call& call) { return state_->gather(call, dict, options); });
+  return idle_state().move(CallKind::all_gather, {&dict, 1}, 0, options, site);
 }
 
 std::vector<Dict> Communicator::gather(const Dict& dict, int root, const GatherOptions& options, CallSite site) {
-  return idle_state().run({CallKind::gather, options.label, root}, options, site,
-                          [&](Call& call) { return state_->gather(call, dict, options); });
+  return idle_state().move(CallKind::gather, {&dict, 1}, root, options, site);
+}
+
+void Communicator::gather_each(const Dict& dict, int root, const std::function<void(int, Dict)>& take,
+                               const GatherOptions& options, CallSite site) {
+  idle_state().gather_each(dict, root, take, options, site, detail::Content::values);
+}
+
+Dict Communicator::scatter(const std::vector<Dict>& parts, int root, const GatherOptions& options, CallSite site) {
+  return std::move(idle_state().move(CallKind::scatter, parts, root, options, site).front());
+}
+
+std::vector<Dict> Communicator::all_to_all(const std::vector<Dict>& parts, const GatherOptions& options,
+                                           CallSite site) {
+  return idle_state().move(CallKind::all_to_all, parts, 0, options, site);
 }
 
 Dict Communicator::broadcast(const Dict& dict, int root, const GatherOptions& options, CallSite site) {
-  return idle_state().run({CallKind::broadcast, options.label, root}, options, site,
-                          [&](Call& call) { return std::move(state_->gather(call, dict, options).front()); });
+  return std::move(idle_state().move(CallKind::broadcast, {&dict, 1}, root, options, site).front());
+}
+
+void Communicator::send(const Dict& dict, int to, const GatherOptions& options, CallSite site) {
+  idle_state().move(CallKind::send, {&dict, 1}, to, options, site);
+}
+
+Dict Communicator::recv(int from, const GatherOptions& options, CallSite site) {
+  return std::move(idle_state().move(CallKind::recv, {}, from, options, site).front());
 }
 
 void Communicator::broadcast_in_place(Dict& dict, int root, const GatherOptions& options, CallSite site) {
   idle_state().run({CallKind::broadcast_in_place, options.label, root}, options, site, [&](Call& call) {
-    detail::broadcast_in_place(call, state_->gatherer, state_->devices, dict, options);
+    detail::broadcast_in_place(call, state_->exchange, state_->devices, dict, options);
   });
 }
 
@@ -133,7 +161,7 @@ void Communicator::gather_objects(detail::ObjectType type, const std::function<v
                                   const std::function<void(int, detail::ByteView)>& load, const CallOptions& options,
                                   CallSite site) {
   idle_state().run({CallKind::all_gather_object, options.label}, options, site,
-                   [&](Call& call) { detail::gather_objects(call, state_->gatherer, type, save, load); });
+                   [&](Call& call) { detail::gather_objects(call, state_->exchange, type, save, load); });
 }
 
 Schema Communicator::agree(const Dict& dict, const CallOptions& options, CallSite site) {
@@ -166,10 +194,11 @@ void Communicator::join(const CallOptions& options, CallSite site) {
     switch (theirs.kind) {
       case CallKind::all_reduce: self.all_reduce(call, none, weightless); break;
       case CallKind::all_reduce_in_place: self.all_reduce_in_place(call, none, weightless); break;
-      case CallKind::broadcast_in_place: detail::broadcast_in_place(call, self.gatherer, self.devices, none, {}); break;
+      case CallKind::broadcast_in_place: detail::broadcast_in_place(call, self.exchange, self.devices, none, {}); break;
       case CallKind::agree: detail::agree(call, none); break;
       case CallKind::barrier: case CallKind::join: barrier_of(call); break;
-      default: self.gather(call, none, {});
+      case CallKind::gather_each: self.exchange.run_in_turns(call, none, {}, {}, Content::none); break;
+      default: self.exchange.run(call, std::vector<Dict>(detail::Pattern(call).parts()), {}, Content::none);
     }
     // clang-format on
     return theirs.kind;

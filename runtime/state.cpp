@@ -1,5 +1,7 @@
 #include "runtime/state.hpp"
 
+#include <fmt/format.h>
+
 namespace dictcomm {
 
 using detail::Call;
@@ -17,6 +19,47 @@ detail::CallIdentity Communicator::State::identity_of(const ReduceOptions& optio
   const auto missing =
       options.non_finite == NonFinite::skip ? options.missing : options.missing.value_or(Missing::error);
   return {CallKind::all_reduce_in_place, options.label, 0, missing, options.non_finite};
+}
+
+std::vector<Dict> Communicator::State::move(CallKind kind, std::span<const Dict> parts, int rank,
+                                            const GatherOptions& options, CallSite site, const Loader* loader) {
+  Pair* const pair = kind >= CallKind::send ? &pair_with(rank, kind, site) : nullptr;
+  const int root = pair == nullptr ? rank : kind == CallKind::send ? pair->group.rank() : 1 - pair->group.rank();
+  return run(pair != nullptr ? pair->group : group, {kind, options.label, root}, options, site, [&](Call& call) {
+    // The wait of a collective would learn of this. That of a transfer need not, if it is short.
+    if (pair != nullptr && group.detector()->has_failure()) throw group.detector()->failure();
+    // So a sender returns only once its receiver has the dict.
+    if (pair != nullptr || (loader != nullptr && loader->asks)) call.ask_to_confirm();
+    std::vector<Dict> dicts =
+        (pair != nullptr ? pair->exchange : exchange)
+            .run(call, parts, options, loader != nullptr ? detail::Content::packed : detail::Content::values);
+    call.confirm([&] {
+      if (loader != nullptr) loader->load(dicts);
+    });
+    return dicts;
+  });
+}
+
+Communicator::State::Pair& Communicator::State::pair_with(int peer, CallKind kind, CallSite site) {
+  if (peer >= 0 && peer < group.size() && peer != group.rank())
+    return pairs.try_emplace(peer, *this, peer).first->second;
+  throw Error(Errc::invalid_argument,
+              fmt::format("{} ({}): the peer {} is not another rank; this is rank {} of {}", detail::name(kind),
+                          detail::describe(site), peer, group.rank(), group.size()),
+              {group.rank()});
+}
+
+void Communicator::State::gather_each(const Dict& dict, int root, const std::function<void(int, Dict)>& take,
+                                      const GatherOptions& given, CallSite site, detail::Content content) {
+  GatherOptions options = given;
+  if (!take && root == group.rank() && options.refusal.empty())
+    options.refusal = "there is no function to take the dicts";
+  const auto take_alone = [&](int sender, Dict part) {
+    const std::unique_ptr<bool, void (*)(bool*)> taking(&(is_taking = true), [](bool* flag) { *flag = false; });
+    take(sender, std::move(part));
+  };
+  run({CallKind::gather_each, options.label, root}, options, site,
+      [&](Call& call) { exchange.run_in_turns(call, dict, take_alone, options, content); });
 }
 
 void Communicator::State::abort(const Error& why) {
@@ -59,6 +102,7 @@ void Communicator::State::fail(Call& call, const Error& why) noexcept {
   failure = Error(why.code(), call.title() + ": " + why.what(), why.ranks());
   if (group.detector() != nullptr) group.detector()->leave(why);  // first, as closing a device can be slow
   if (journal) journal->end(group.world(), call.entry(why.what()), group.totals());
+  for (auto& [peer, pair] : pairs) pair.devices.abandon();
   devices.abandon();
   group.abandon(why);
 }

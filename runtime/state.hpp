@@ -2,14 +2,16 @@
 #include <cxxabi.h>
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 
 #include <dictcomm/communicator.hpp>
+#include <dictcomm/detail/loading.hpp>
 
 #include "base/process.hpp"
-#include "runtime/collectives/gather.hpp"
+#include "runtime/collectives/exchange.hpp"
 #include "runtime/collectives/reduce/all_reduce.hpp"
 #include "runtime/core/call_queue.hpp"
 #include "runtime/device/memory.hpp"
@@ -20,12 +22,29 @@ namespace dictcomm {
 struct [[gnu::visibility("hidden")]] Communicator::State {
   State(detail::GroupParts parts, std::unique_ptr<detail::Journal> its_journal);
 
-  /// Runs one call. Anything but an error that all ranks agreed on leaves them out of step, and so is fatal.
+  /// What the sends and receives with one peer keep.
+  struct Pair {
+    Pair(State& state, int peer) : group(state.group, peer), devices(group, state.devices) {}
+
+    detail::Group group;
+    detail::Devices devices;
+    detail::Exchange exchange{devices};
+  };
+  using Loader = detail::Loader<std::vector<Dict>>;
+
+  /// Runs one collective.
   template <class Options, class Body>
   auto run(const detail::CallIdentity& identity, const Options& options, CallSite site, Body body) {
+    return run(group, identity, options, site, body);
+  }
+
+  /// Runs one call. Anything but an error that all its ranks agreed on leaves them out of step, and so is fatal.
+  template <class Options, class Body>
+  auto run(detail::Group & ranks, const detail::CallIdentity& identity, const Options& options, CallSite site,
+           Body body) {
     if (is_aborted.load(std::memory_order_acquire) && !failure) failure = abort_reason;
     if (failure) throw Error(*failure);
-    detail::Call call(group, message, identity, options.timeout, options.refusal, site);
+    detail::Call call(ranks, message, identity, options.timeout, options.refusal, site);
     if (journal) journal->begin(group.totals());
     try {
       if constexpr (std::is_void_v<decltype(body(call))>) {
@@ -52,13 +71,17 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
     reducer.run(call, dict, options, dict, contributions);
     return contributions;
   }
-  std::vector<Dict> gather(detail::Call & call, const Dict& dict, const GatherOptions& options) {
-    const auto input = [&dict]() -> const Dict& { return dict; };
-    return gatherer.run(call, input, options);
-  }
+  /// A call of one of Exchange's kinds, where `rank` is the root or the peer. With a loader, the parts are packed.
+  std::vector<Dict> move(detail::CallKind kind, std::span<const Dict> parts, int rank, const GatherOptions& options,
+                         CallSite site, const Loader* loader = nullptr);
+  void gather_each(const Dict& dict, int root, const std::function<void(int, Dict)>& take, const GatherOptions& options,
+                   CallSite site, detail::Content content);
 
   /// Tells the other ranks that this one makes no more calls. Any thread may call it; the first reason stands.
   void abort(const Error& why);
+  void refuse_if_taking() const {
+    if (is_taking) throw Error(Errc::invalid_argument, "a call was made inside gather_each, on its own communicator");
+  }
   bool is_forked() const { return forks != detail::fork_count(); }
   std::string name() const { return group.world().name({group.rank()}); }
 
@@ -67,8 +90,10 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   detail::Group group;
   detail::ByteWriter message;
   detail::Devices devices{group};
-  detail::Gatherer gatherer{devices};
+  detail::Exchange exchange{devices};
   detail::Reducer reducer{group, devices};
+  std::map<int, Pair> pairs;  // by peer
+  bool is_taking = false;     // in gather_each, which runs the caller's code
   std::optional<Error> failure;
   std::optional<Error> abort_reason;  // written before is_aborted, and never again
   std::atomic<bool> is_aborted = false;
@@ -80,6 +105,7 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   std::unique_ptr<detail::CallQueue> queue;  // from the first async call on; last, as its jobs use the rest
 
  private:
+  Pair& pair_with(int peer, detail::CallKind kind, CallSite site);
   void finish(detail::Call & call, std::string_view error = {}) {
     call.finish();
     if (journal) journal->end(group.world(), call.entry(error), group.totals());

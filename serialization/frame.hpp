@@ -15,6 +15,7 @@ namespace dictcomm::detail {
 
 inline constexpr std::uint32_t kFrameMagic = 0x46544344;  // "DCTF"
 inline constexpr std::uint32_t kFrameVersion = 1;
+inline constexpr std::uint32_t kPackedFrameVersion = 2;  // of a stored frame whose dict is packed
 inline constexpr std::uint64_t kDefaultMaxDepth = 128;
 
 struct FrameHeader {
@@ -45,9 +46,10 @@ inline const Value* first_item(const Value* model) {
   return has_items ? model->as<List>().data() : nullptr;
 }
 
-/// Both throw `limit_exceeded`.
+/// These throw `limit_exceeded`.
 [[noreturn]] void throw_too_deep(std::uint64_t max_depth);
 [[noreturn]] void throw_too_many(std::uint64_t max_entries);
+[[noreturn]] void throw_too_large(std::uint64_t max_bytes);
 
 inline void put_key(ByteWriter& writer, const Key& key) {
   if (key.is_integer()) {
@@ -132,6 +134,6 @@ struct ReadOptions {
 Dict read_frame(ByteView frame, const ReadOptions& options);
 
 /// A frame that holds everything.
-Bytes encode_frame(const Dict& dict);
+Bytes encode_frame(const Dict& dict, std::uint32_t version = kFrameVersion);
 
 }  // namespace dictcomm::detail

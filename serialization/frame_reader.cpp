@@ -6,6 +6,7 @@
 #include "base/hash.hpp"
 #include "serialization/dict_storage.hpp"
 #include "serialization/frame.hpp"
+#include "serialization/packed.hpp"
 #include "serialization/tensor_access.hpp"
 
 namespace dictcomm {
@@ -13,15 +14,20 @@ namespace detail {
 namespace {
 
 constexpr std::uint64_t kEntriesWorthAnArena = 512;
+// A packed frame's aliases become copies, which may take this many times its size, or this much in any case.
+constexpr std::uint64_t kMostGrowth = 256;
+constexpr std::uint64_t kAlwaysExpanded = std::uint64_t{256} << 20;
+
+bool is_packed(ByteView frame) { return ByteReader(frame).get<FrameHeader>().version == kPackedFrameVersion; }
 
 FrameHeader checked_header(ByteView frame, Origin origin) {
   if (frame.size() < sizeof(FrameHeader)) throw_corrupt("the frame is shorter than its header");
   const auto header = ByteReader(frame).get<FrameHeader>();
   if (header.magic != kFrameMagic) throw_corrupt("these bytes are not a dictcomm frame");
-  if (header.version != kFrameVersion) {
-    throw_corrupt(
-        fmt::format("the frame has format version {}, and this library reads {}", header.version, kFrameVersion)
-            .c_str());
+  if (header.version != kFrameVersion && header.version != kPackedFrameVersion) {
+    throw_corrupt(fmt::format("the frame has format version {}, and this library reads up to {}", header.version,
+                              kPackedFrameVersion)
+                      .c_str());
   }
   const std::size_t end = sizeof header + header.structure_bytes;
   if (header.structure_bytes > frame.size() || header.data_bytes > frame.size() ||
@@ -210,8 +216,19 @@ class FrameReader {
 
 Dict read_frame(ByteView frame, const ReadOptions& options) { return FrameReader(frame, options).read(); }
 
+Dict packed::decode(std::span<const std::byte> frame) {
+  Dict dict = read_frame(frame, {});
+  if (is_packed(frame)) header_of(dict);  // the checksum does not cover the version
+  return dict;
+}
+
 }  // namespace detail
 
-Dict decode(std::span<const std::byte> frame) { return detail::read_frame(frame, {}); }
+Dict decode(std::span<const std::byte> frame) {
+  Dict dict = detail::read_frame(frame, {});
+  if (!detail::is_packed(frame)) return dict;
+  const std::uint64_t room = std::max(detail::kMostGrowth * frame.size(), detail::kAlwaysExpanded);
+  return detail::packed::expand(dict, {detail::kDefaultMaxDepth, UINT64_MAX, room});
+}
 
 }  // namespace dictcomm

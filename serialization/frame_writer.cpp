@@ -61,10 +61,6 @@ void add_bytes(std::size_t& total, std::size_t more) {
   if (total > SIZE_MAX / 4) throw_uncountable();
 }
 
-[[noreturn]] void throw_too_large(std::uint64_t max_bytes) {
-  throw Error(Errc::limit_exceeded, fmt::format("there are more bytes than max_bytes, which is {}", max_bytes));
-}
-
 /// Whether a value has the keys or the tag of its model, which may be null.
 bool is_repeat(const Value& value, const Value* model) {
   if (model == nullptr || model->kind() != value.kind()) return false;
@@ -82,6 +78,10 @@ void throw_too_deep(std::uint64_t max_depth) {
 
 void throw_too_many(std::uint64_t max_entries) {
   throw Error(Errc::limit_exceeded, fmt::format("there are more values than max_entries, which is {}", max_entries));
+}
+
+void throw_too_large(std::uint64_t max_bytes) {
+  throw Error(Errc::limit_exceeded, fmt::format("there are more bytes than max_bytes, which is {}", max_bytes));
 }
 
 void FrameWriter::plan(const Dict& dict, const WriteOptions& options) {
@@ -213,11 +213,12 @@ void FrameWriter::write(std::byte* frame) const {
   std::memcpy(frame, &header, sizeof header);
 }
 
-Bytes encode_frame(const Dict& dict) {
+Bytes encode_frame(const Dict& dict, std::uint32_t version) {
   FrameWriter writer;
   writer.plan(dict, {});
   Bytes frame(writer.size());
   writer.write(frame.data());
+  std::memcpy(frame.data() + offsetof(FrameHeader, version), &version, sizeof version);
   return frame;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -18,6 +19,7 @@ namespace dictcomm {
 namespace detail {
 struct Loading;
 struct CommunicatorAccess;
+enum class Content : std::uint8_t;
 }  // namespace detail
 
 /// One rank's end of a group of processes.
@@ -74,16 +76,32 @@ class DICTCOMM_API Communicator {
   /// Every rank's dict on `root`, and none on the others.
   [[nodiscard]] std::vector<Dict> gather(const Dict& dict, int root, const GatherOptions& options = {},
                                          CallSite site = CallSite::here());
+  /// On `root`, calls `take(rank, dict)` in rank order, and holds no other large dict meanwhile. Each turn has the
+  /// whole timeout. `take` may not use this communicator; what it throws is `invalid_argument` on all ranks.
+  void gather_each(const Dict& dict, int root, const std::function<void(int, Dict)>& take,
+                   const GatherOptions& options = {}, CallSite site = CallSite::here());
+  /// `parts[r]` of the root, on rank r. The others' `parts` is not read.
+  [[nodiscard]] Dict scatter(const std::vector<Dict>& parts, int root, const GatherOptions& options = {},
+                             CallSite site = CallSite::here());
+  /// `parts[r]` goes to rank r, and the result's r-th dict has come from it. There must be size() parts.
+  [[nodiscard]] std::vector<Dict> all_to_all(const std::vector<Dict>& parts, const GatherOptions& options = {},
+                                             CallSite site = CallSite::here());
   /// A copy of the root's dict on every rank. The others' `dict` is not read.
   [[nodiscard]] Dict broadcast(const Dict& dict, int root, const GatherOptions& options = {},
                                CallSite site = CallSite::here());
   /// Makes `dict` equal to the root's. Its tensors keep their storage, so it needs the root's keys, dtypes and shapes;
-  /// other values are replaced. Nothing is written unless it fits on all ranks. It holds a second copy meanwhile.
+  /// other values are replaced. Nothing is written unless it fits on all ranks. It needs a few MiB of scratch memory.
   void broadcast_in_place(Dict& dict, int root, const GatherOptions& options = {}, CallSite site = CallSite::here());
   /// Tells every rank which keys and types the ranks hold, and moves no values.
   Schema agree(const Dict& dict, const CallOptions& options = {}, CallSite site = CallSite::here());
   /// Returns once every rank has called it.
   void barrier(const CallOptions& options = {}, CallSite site = CallSite::here());
+
+  // These two involve no other rank, and match in order for each pair. A send waits for its recv, and both get the same
+  // errors; only a peer that is no other rank is an error of this one alone. Calls that wait for each other,
+  // collectives too, are found within a second, and end with `timeout`.
+  void send(const Dict& dict, int to, const GatherOptions& options = {}, CallSite site = CallSite::here());
+  [[nodiscard]] Dict recv(int from, const GatherOptions& options = {}, CallSite site = CallSite::here());
 
   // These return at once, and run on a thread that the first of them starts. All calls, blocking ones too, run in the
   // order submitted, and an async call meets the blocking one on another rank. Errors come from Future::get().
@@ -121,6 +139,8 @@ class DICTCOMM_API Communicator {
   State& idle_state() const;  // and with no async call left
   template <class T, class Job>
   Future<T> submit(Job job);
+  Future<std::vector<Dict>> submit_gather(Dict dict, detail::Content content, const GatherOptions& given,
+                                          CallSite site);
   Value reduce_one(Value number, const ReduceOptions& options, CallSite site);
   void gather_objects(detail::ObjectType type, const std::function<void(detail::ByteWriter&)>& save,
                       const std::function<void(int, detail::ByteView)>& load, const CallOptions& options,

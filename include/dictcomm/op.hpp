@@ -3,10 +3,12 @@
 
 namespace dictcomm {
 
-enum class Op { sum, mean, min, max, product, any, all };
+/// The last three are for integers and bools.
+enum class Op { sum, mean, min, max, product, any, all, bit_and, bit_or, bit_xor };
 
 constexpr std::string_view name(Op op) {
-  constexpr std::string_view kNames[] = {"sum", "mean", "min", "max", "product", "any", "all"};
+  constexpr std::string_view kNames[] = {"sum", "mean", "min",     "max",    "product",
+                                         "any", "all",  "bit_and", "bit_or", "bit_xor"};
   return kNames[static_cast<int>(op)];
 }
 

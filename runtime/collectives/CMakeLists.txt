@@ -1,7 +1,11 @@
 target_sources(dictcomm_runtime PRIVATE
   broadcast_in_place.cpp
-  gather.cpp
+  exchange.cpp
+  exchange_devices.cpp
+  exchange_limits.cpp
   gather_objects.cpp
+  outline.cpp
+  parts.cpp
   reduce/all_reduce.cpp
   reduce/contributions.cpp
   reduce/device_reduce.cpp
@@ -26,4 +30,5 @@ target_sources(dictcomm_runtime PRIVATE
   reduce/rule_check.cpp
   reduce/tensor_job.cpp
   reduce/tensor_reducer.cpp
-  schema.cpp)
+  schema.cpp
+  slices.cpp)

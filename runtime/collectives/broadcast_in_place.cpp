@@ -3,174 +3,204 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
-#include "runtime/collectives/reduce/overlap.hpp"
+#include "runtime/collectives/outline.hpp"
+#include "runtime/collectives/slices.hpp"
 #include "runtime/device/tensor_moves.hpp"
 #include "serialization/describe.hpp"
 #include "serialization/tensor_access.hpp"
-#include "serialization/value_access.hpp"
 
 namespace dictcomm::detail {
 namespace {
 
-using Kind = Value::Kind;
+using Tie = std::pair<std::size_t, std::size_t>;
 
-bool holds_tensor(const Value& value) {
-  return any_tensor(value, [](const Tensor& /*tensor*/) { return true; });
-}
+bool is_on_host(const Tensor* tensor) { return tensor->device().is_host(); }
 
-std::string tags_of(const Value& value) {
-  check_stack();
-  return value.kind() == Kind::tagged ? quote(value.tag()) + ' ' + tags_of(value.untagged()) : "";
-}
-
-/// Pairs this rank's values with the root's.
-class InPlaceWriter {
+/// Writes the root's slices into this rank's, wherever each lies.
+class ChunkWriter {
  public:
-  InPlaceWriter(Devices& devices, Stream stream) : devices_(devices), stream_(stream) {}
-
-  /// Throws unless write() will leave `mine` equal to `roots`.
-  void plan(Dict& mine, const Dict& roots) {
-    match(mine, roots);
-    const Overlaps overlaps = find_overlaps(targets_);
-    if (overlaps.clash) {
-      const auto [first, second] = *overlaps.clash;
-      throw Error(Errc::invalid_argument,
-                  fmt::format("{} overlaps {} in memory, so it cannot be written in place", describe(paths_[first]),
-                              first == second ? "itself" : describe(paths_[second])));
-    }
-    for (const std::vector<std::size_t>& tie : overlaps.ties) {
-      for (const std::size_t other : std::span(tie).subspan(1)) {
-        if (on_host(*sources_[other]) == on_host(*sources_[tie[0]])) continue;
-        throw Error(Errc::schema_mismatch,
-                    fmt::format("{} is the same tensor as {}, but the root's differ; tie them on all ranks or on none",
-                                describe(paths_[other]), describe(paths_[tie[0]])));
-      }
-    }
+  ChunkWriter(const Dict& received, std::span<const Tensor> targets) : targets_(targets) {
+    for (const Tensor* source : tensors_of(received)) sources_.push_back(*source);
+    const auto is_alike = [](const Tensor& a, const Tensor& b) {
+      return a.dtype() == b.dtype() && a.shape() == b.shape();
+    };
+    if (!std::ranges::equal(sources_, targets, is_alike))
+      throw_corrupt("a chunk is not the one that its outline promised");
   }
 
-  /// Takes all that writing needs of the device, while the ranks can still fail together.
-  void prepare() {
+  /// Takes all that writing needs of the device.
+  void prepare(Devices& devices, Stream stream) {
     std::vector<const Tensor*> downloads;
     std::size_t upload_bytes = 0;
     for (std::size_t i = 0; i < targets_.size(); ++i) {
-      const Tensor& source = elements_.emplace_back(sources_[i]->as<Tensor>());
-      if (source.device().is_host() && targets_[i]->device().is_host()) continue;
-      queue();
-      if (targets_[i]->device().is_host()) downloads.push_back(&sources_[i]->as<Tensor>());
-      if (source.device().is_host()) upload_bytes += packed_size({&targets_[i], 1});
+      if (is_on_host(&sources_[i]) && is_on_host(&targets_[i])) continue;
+      if (!queue_) queue_.emplace(devices.queue(stream));
+      if (is_on_host(&targets_[i])) downloads.push_back(&sources_[i]);
+      if (is_on_host(&sources_[i])) upload_bytes += round_up(targets_[i].byte_size(), kAlignment);
     }
     if (!queue_) return;
     const std::vector<Tensor> copies = copy_tensors(*queue_, downloads, Device());
-    for (std::size_t i = 0, next = 0; i < targets_.size(); ++i) {
-      if (targets_[i]->device().is_host() && !elements_[i].device().is_host()) elements_[i] = copies[next++];
-    }
+    for (std::size_t i = 0; i < copies.size(); ++i) sources_[downloads[i] - sources_.data()] = copies[i];
     queue_->reserve(0, write_back_room(upload_bytes));
   }
 
   void write() {
     std::vector<WriteBack> uploads;
     for (std::size_t i = 0; i < targets_.size(); ++i) {
-      const Tensor& target = *targets_[i];
-      if (target.numel() == 0) continue;
-      if (target.device().is_host()) {
-        unpack(data_of(readable(elements_[i])), target);
-      } else if (elements_[i].device().is_host()) {
-        uploads.emplace_back(data_of(elements_[i]), &target);
+      if (is_on_host(&targets_[i])) {
+        unpack(data_of(sources_[i]), targets_[i]);
+      } else if (is_on_host(&sources_[i])) {
+        uploads.emplace_back(data_of(sources_[i]), &targets_[i]);
       } else if (queue_) {
-        queue_->unpack(data_of(elements_[i]), strided(target));
+        queue_->unpack(data_of(sources_[i]), strided(targets_[i]));
       }
     }
-    if (queue_) {
-      write_back(*queue_, uploads);
-      queue_->finish();
-    }
-    for (const auto& [target, source] : others_) *target = *source;
+    if (!queue_) return;
+    write_back(*queue_, uploads);
+    queue_->finish();
   }
 
  private:
-  Queue& queue() { return queue_ ? *queue_ : queue_.emplace(devices_.queue(stream_)); }
-
-  Value on_host(const Value& value) {
-    const auto& tensor = value.as<Tensor>();
-    return tensor.device().is_host() ? tensor : copy_tensors(queue(), std::array{&tensor}, Device())[0];
-  }
-
-  Path path() const { return Path(std::span<const Key>(keys_)); }
-
-  [[noreturn]] void refuse_key(const Key& key, const char* where) {
-    keys_.push_back(key);
-    throw Error(Errc::missing_key,
-                fmt::format("{} is {}; give all ranks the same keys, or use broadcast", describe(path()), where));
-  }
-
-  void match(Dict& mine, const Dict& roots) {
-    for (const auto& [key, value] : roots) {
-      Value* target = mine.find(key);
-      if (target == nullptr) refuse_key(key, "missing, but the root has it");
-      match(key, *target, value);
-    }
-    for (const auto& entry : mine) {
-      if (!roots.contains(entry.key)) refuse_key(entry.key, "there, but the root lacks it");
-    }
-  }
-
-  void match(const Key& key, Value& mine, const Value& roots) {
-    keys_.push_back(key);
-    const Kind kind = bare(mine).kind();
-    const bool is_alike = kind == bare(roots).kind() && tags_of(mine) == tags_of(roots);
-    if (is_alike && kind == Kind::dict) {
-      match(mine.as<Dict>(), roots.as<Dict>());
-    } else if (is_alike && kind == Kind::tensor && describe(bare(mine)) == describe(bare(roots))) {
-      if (!mine.as<Tensor>().is_writable())
-        throw Error(Errc::invalid_argument, describe(path()) + " is a view of const memory");
-      targets_.push_back(&mine.as<Tensor>());
-      sources_.push_back(&bare(roots));
-      paths_.push_back(path());
-    } else if (!holds_tensor(mine) && !holds_tensor(roots)) {
-      others_.emplace_back(&mine, &roots);
-    } else if (is_alike && kind == Kind::list && mine.as<List>().size() == roots.as<List>().size()) {
-      for (std::size_t i = 0; i < mine.as<List>().size(); ++i) match(i, mine.as<List>()[i], roots.as<List>()[i]);
-    } else {
-      throw Error(
-          Errc::schema_mismatch,
-          fmt::format("{} is {}, but the root's is {}; give it one type and shape, or use broadcast", describe(path()),
-                      tags_of(mine) + describe(bare(mine)), tags_of(roots) + describe(bare(roots))));
-    }
-    keys_.pop_back();
-  }
-
-  Devices& devices_;
-  Stream stream_;
-  std::vector<Key> keys_;  // down to where the walk stands
-  std::vector<const Tensor*> targets_;
-  std::vector<const Value*> sources_;
-  std::vector<Tensor> elements_;  // of the sources; on the host if their targets are
+  std::vector<Tensor> sources_;
+  std::span<const Tensor> targets_;
   std::optional<Queue> queue_;
-  std::vector<Path> paths_;
-  std::vector<std::pair<Value*, const Value*>> others_;
+};
+
+class InPlaceBroadcast {
+ public:
+  InPlaceBroadcast(Call& call, Exchange& exchange, Devices& devices, const GatherOptions& options)
+      : call_(call), exchange_(exchange), devices_(devices), options_{.stream = options.stream} {}
+
+  void run(Dict& dict) {
+    std::vector<Dict> outline;
+    std::vector<Dict> received =
+        exchange_.run(call_, [&] { return std::span(&outline.emplace_back(write_outline(dict)), 1); }, {});
+    if (!is_root()) read_outline(received.at(0));
+    agree(dict, is_root() ? dict : received[0]);
+    stream();
+    for (std::size_t i = 0; match_ && i < match_->replacements.size(); ++i)
+      *match_->replacements[i].first = *match_->replacements[i].second;
+  }
+
+ private:
+  bool is_root() const { return call_.group().rank() == call_.identity().root; }
+  std::size_t chunk_bytes() const { return 4 * call_.group().settings().chunk_bytes; }
+
+  /// Throws on all ranks unless each can take the root's values.
+  void agree(Dict& dict, const Dict& roots) {
+    const auto match = [&](ByteWriter& message) {
+      tensors_ = tensors_of(call_.has_joined() ? roots : dict);
+      if (!is_root() && !call_.has_joined()) tensors_ = match_.emplace(dict, roots).targets;
+      for (const Tensor* tensor : tensors_) {
+        if (!is_on_host(tensor)) devices_.bind(tensor->device());
+      }
+      message.put(!std::ranges::all_of(tensors_, is_on_host));
+      message.put_count(match_ ? match_->ties.size() : 0);
+      for (std::size_t i = 0; match_ && i < match_->ties.size(); ++i) put_tie(message, match_->ties[i]);
+    };
+    std::set<Tie> ties;
+    for (const ByteView payload : call_.open(match, concatenate)) {
+      for (ByteReader reader(payload); reader.left() != 0;) {
+        any_on_device_ |= reader.get_enum(true);
+        for (std::uint64_t count = reader.get_count(); count > 0; --count) ties.insert(get_tie(reader));
+      }
+    }
+    if (!ties.empty()) check_ties(ties);
+  }
+
+  static void put_tie(ByteWriter& message, const Tie& tie) {
+    message.put_count(tie.first);
+    message.put_count(tie.second);
+  }
+
+  Tie get_tie(ByteReader& reader) const {
+    const Tie tie{reader.get_count(), reader.get_count()};
+    if (std::max(tie.first, tie.second) >= tensors_.size()) throw_corrupt("a rank has tied tensors that are not there");
+    return tie;
+  }
+
+  /// Tensors that are one on some rank must be equal on the root.
+  void check_ties(const std::set<Tie>& ties) {
+    const auto compare = [&](ByteWriter& message) {
+      for (const Tie& tie : ties) {
+        if (is_root() && !are_equal(*tensors_[tie.first], *tensors_[tie.second])) put_tie(message, tie);
+      }
+    };
+    std::set<Tie> unequal;
+    for (const ByteView payload : call_.open(compare, concatenate)) {
+      for (ByteReader reader(payload); reader.left() != 0;) unequal.insert(get_tie(reader));
+    }
+    if (unequal.empty()) return;
+    call_.vote([&] {
+      for (std::size_t i = 0; match_ && i < match_->ties.size(); ++i) {
+        const auto [first, other] = match_->ties[i];
+        if (!unequal.contains({first, other})) continue;
+        throw Error(Errc::schema_mismatch,
+                    fmt::format("{} is the same tensor as {}, but the root's differ; tie them on all ranks or on none",
+                                describe(match_->paths[other]), describe(match_->paths[first])));
+      }
+    });
+  }
+
+  bool are_equal(const Tensor& a, const Tensor& b) {
+    if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
+    if (a.raw_data() == b.raw_data() && a.device() == b.device() && a.strides() == b.strides()) return true;
+    const auto on_host = [this](const Tensor& slice) -> Value {
+      if (is_on_host(&slice)) return slice;
+      Queue queue = devices_.queue(options_.stream);
+      return copy_tensors(queue, std::array{&slice}, Device())[0];
+    };
+    const Tensor* const both[] = {&a, &b};
+    Slicer left({&both[0], 1}, chunk_bytes());
+    Slicer right({&both[1], 1}, chunk_bytes());
+    for (std::vector<Tensor> slices = left.next(); !slices.empty(); slices = left.next()) {
+      if (on_host(slices[0]) != on_host(right.next()[0])) return false;
+    }
+    return true;
+  }
+
+  void stream() {
+    Slicer slicer(tensors_, chunk_bytes());
+    bool has_written = false;
+    try {
+      for (std::vector<Tensor> slices = slicer.next(); !slices.empty(); slices = slicer.next()) {
+        broadcast_chunk(slices);
+        has_written = true;
+      }
+    } catch (const Error&) {
+      if (has_written) call_.take_back_rejection();  // a recoverable error would say that the dict is as it was
+      throw;
+    }
+  }
+
+  void broadcast_chunk(std::span<const Tensor> slices) {
+    Dict chunk;
+    for (std::size_t i = 0; is_root() && i < slices.size(); ++i) chunk[i] = slices[i];
+    const std::vector<Dict> received = exchange_.run(call_, {&chunk, 1}, options_, Content::chunk);
+    std::optional<ChunkWriter> writer;
+    if (match_) writer.emplace(received.at(0), slices);
+    const auto prepare = [&] {
+      if (writer) writer->prepare(devices_, options_.stream);
+    };
+    any_on_device_ ? call_.vote(prepare) : prepare();
+    if (writer) writer->write();
+  }
+
+  Call& call_;
+  Exchange& exchange_;
+  Devices& devices_;
+  const GatherOptions options_;
+  std::optional<Match> match_;          // on the ranks that are written to
+  std::vector<const Tensor*> tensors_;  // this rank's own, or the outline's if it has joined
+  bool any_on_device_ = false;
 };
 
 }  // namespace
 
-void broadcast_in_place(Call& call, Gatherer& gatherer, Devices& devices, Dict& dict, const GatherOptions& options) {
-  // First, so that the root's tensors arrive on the device where this rank's are.
-  call.vote([&] {
-    any_tensor(dict, [&devices](const Tensor& tensor) {
-      if (!tensor.device().is_host()) devices.bind(tensor.device());
-      return false;
-    });
-  });
-  const auto input = [&dict]() -> const Dict& { return dict; };
-  const std::vector<Dict> received =
-      gatherer.run(call, input, {.stream = options.stream, .allocator = options.allocator});
-  InPlaceWriter writer(devices, options.stream);
-  call.vote([&] {
-    if (received.empty() || call.has_joined()) return;
-    writer.plan(dict, received[0]);
-    writer.prepare();
-  });
-  writer.write();
+void broadcast_in_place(Call& call, Exchange& exchange, Devices& devices, Dict& dict, const GatherOptions& options) {
+  InPlaceBroadcast(call, exchange, devices, options).run(dict);
 }
 
 }  // namespace dictcomm::detail

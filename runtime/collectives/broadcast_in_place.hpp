@@ -1,9 +1,9 @@
 #pragma once
-#include "runtime/collectives/gather.hpp"
+#include "runtime/collectives/exchange.hpp"
 
 namespace dictcomm::detail {
 
-/// broadcast_in_place: receives the root's dict apart, and writes it into `dict` once it fits on all ranks.
-void broadcast_in_place(Call& call, Gatherer& gatherer, Devices& devices, Dict& dict, const GatherOptions& options);
+/// Broadcasts the outline of the root's dict. Once that fits on all ranks, its tensors follow in chunks.
+void broadcast_in_place(Call& call, Exchange& exchange, Devices& devices, Dict& dict, const GatherOptions& options);
 
 }  // namespace dictcomm::detail

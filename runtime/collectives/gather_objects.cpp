@@ -60,19 +60,19 @@ void agree_on_loading(Call& call, const std::string& fault) {
 
 }  // namespace
 
-void gather_objects(Call& call, Gatherer& gatherer, ObjectType type, const std::function<void(ByteWriter&)>& save,
+void gather_objects(Call& call, Exchange& exchange, ObjectType type, const std::function<void(ByteWriter&)>& save,
                     const std::function<void(int, ByteView)>& load) {
   // As a tensor under its type's name, a large object travels from where it was serialized.
   const std::string tag = object_tag(type);
   const Key key = tag;
   ByteWriter bytes;
   Dict mine;
-  const auto input = [&]() -> const Dict& {
+  const auto input = [&] {
     save(bytes);
     mine[key] = Tensor::view(bytes.data(), DType::u8, {bytes.size()});
-    return mine;
+    return std::span(&mine, 1);
   };
-  const std::vector<Dict> all = gatherer.run(call, input, {});
+  const std::vector<Dict> all = exchange.run(call, input, {});
   if (!std::ranges::all_of(all, [&key](const Dict& dict) { return dict.contains(key); })) {
     const auto answers = call.poll(describe_object_tag(tag));
     call.reject(Errc::schema_mismatch, "the object is " + contrast(answers) + "; pass one type on all ranks",

@@ -2,11 +2,13 @@ target_sources(dictcomm_runtime PRIVATE
   call.cpp
   call_queue.cpp
   deadline.cpp
+  deadlock.cpp
   group.cpp
   join.cpp
   journal.cpp
   schedule.cpp
   split.cpp
-  trace_file.cpp)
+  trace_file.cpp
+  world.cpp)
 target_link_libraries(dictcomm_runtime PRIVATE nlohmann_json::nlohmann_json)
 set_property(SOURCE journal.cpp TARGET_DIRECTORY dictcomm_runtime PROPERTY COMPILE_OPTIONS ${DICTCOMM_COLD})

@@ -15,26 +15,6 @@ namespace {
 
 constexpr std::size_t kNamedAnswers = 8;
 
-std::string identity_text(const CallIdentity& identity) {
-  std::string text(name(identity.kind));
-  if (!identity.label.empty()) text += ' ' + quote(identity.label);
-  if (has_root(identity.kind)) {
-    text += fmt::format(" with root {}", identity.root);
-  }
-  const bool is_usual = identity.kind == CallKind::all_reduce
-                            ? identity.missing == Missing::skip
-                            : identity.missing == Missing::error && identity.non_finite != NonFinite::skip;
-  if (identity.missing && !is_usual) {
-    text += *identity.missing == Missing::skip   ? " with Missing::skip"
-            : *identity.missing == Missing::zero ? " with Missing::zero"
-                                                 : " with Missing::error";
-  }
-  if (identity.non_finite != NonFinite::propagate) {
-    text += identity.non_finite == NonFinite::skip ? " with NonFinite::skip" : " with NonFinite::error";
-  }
-  return text;
-}
-
 std::string faults_text(std::span<const Answer> answers) {
   std::string text;
   for (const Answer& answer : answers.first(std::min(answers.size(), kNamedAnswers)))
@@ -54,8 +34,13 @@ std::string_view name(CallKind kind) {
                                          "agree",
                                          "barrier",
                                          "broadcast_in_place",
+                                         "scatter",
+                                         "all_to_all",
+                                         "gather_each",
                                          "split",
-                                         "join"};
+                                         "join",
+                                         "send",
+                                         "recv"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -94,23 +79,24 @@ Call::Call(Group& group, ByteWriter& message, const CallIdentity& identity, cons
       timeout_(timeout),
       refusal_(refusal),
       site_(site),
-      number_(++group.totals().calls) {
-  group.deadline().start(number_, name(identity.kind), identity.label,
-                         timeout && timeout->count() > 0 ? *timeout : group.world().settings.timeout);
+      number_(group.deadline().start(name(identity.kind), identity.label, peer(), site, this->timeout())) {
+  ++group.totals().calls;
 }
 
 Journal::Entry Call::entry(std::string_view error) const {
-  return {name(has_joined_ ? CallKind::join : identity_.kind), identity_.label, number_, site_text(), title(), error};
+  return {
+      name(has_joined_ ? CallKind::join : identity_.kind), identity_.label, number_, describe(site_), title(), error};
 }
 
 void Call::begin_message() {
+  const CallKind kind = std::min(identity_.kind, CallKind::send);
   const std::uint64_t policies = static_cast<std::uint64_t>(static_cast<std::uint32_t>(identity_.root)) << 32 |
-                                 static_cast<std::uint64_t>(identity_.kind) << 16 |
+                                 static_cast<std::uint64_t>(kind) << 16 |
                                  (identity_.missing ? static_cast<std::uint64_t>(*identity_.missing) + 1 : 0) << 8 |
                                  static_cast<std::uint64_t>(identity_.non_finite);
   const std::uint64_t label = identity_.label.empty() ? 0 : hash_bytes(bytes_of(identity_.label));
   message_.clear();
-  message_.put(Header{mix_hash(mix_hash(mix_hash(0, number_), policies), label), 0, must_confirm_});
+  message_.put(Header{mix_hash(mix_hash(mix_hash(0, number_), policies), label), 0, must_confirm_, group_.is_pair()});
   if (timeout_ && timeout_->count() <= 0) throw Error(Errc::invalid_argument, "the timeout must be positive");
   if (!refusal_.empty()) throw Error(Errc::invalid_argument, std::string(refusal_));
 }
@@ -131,7 +117,7 @@ void Call::record_fault() {
   } catch (...) {
     record(Errc::invalid_argument, "serializing threw something that is no std::exception");
   }
-  const Header header{Header::of(message_.view()).signature, Header::kFault};
+  const Header header{Header::of(message_.view()).signature, Header::kFault, 0, group_.is_pair()};
   message_.clear();
   message_.put(header);
 }
@@ -151,6 +137,10 @@ std::uint64_t Call::read_headers(std::span<const ByteView> messages) {
     header.meet(Header::of(messages[i]));
     payloads_[i] = messages[i].subspan(sizeof header);
   }
+  // The two wait for each other, and the transfer's rank will send nothing that this call could use.
+  if ((header.trouble & Header::kStray) != 0) [[unlikely]]
+    group_.await_failure();
+  group_.deadline().set_met(true);
   must_confirm_ |= header.asks_to_confirm != 0;
   return header.trouble;
 }
@@ -164,8 +154,11 @@ std::span<const ByteView> Call::resolve_trouble(std::span<const ByteView> messag
   if ((trouble & Header::kMismatch) != 0) {
     // A fault may be the very cause, as when a binding could not read a policy.
     const std::string faults = (trouble & Header::kFault) != 0 ? "; also, " + faults_text(poll(fault_)) : "";
-    reject_mismatch("all ranks must make the same calls in the same order, with equal labels, roots and policies" +
-                    faults);
+    reject_mismatch(
+        (group_.is_pair()
+             ? "each send must meet a recv, with an equal label"
+             : "all ranks must make the same calls in the same order, with equal labels, roots and policies") +
+        faults);
   }
   if (trouble != 0) reject_fault();
   return messages;
@@ -173,15 +166,15 @@ std::span<const ByteView> Call::resolve_trouble(std::span<const ByteView> messag
 
 std::vector<Answer> Call::poll(std::string_view own) {
   ByteWriter mine;
-  mine.put_text(site_text());
+  mine.put_text(describe(site_));
   mine.put_text(own);
   std::vector<Answer> answers;
   std::map<std::string_view, std::size_t> position_of;
   sites_.clear();
   for (const ByteView bytes : group_.share(mine.view())) {
-    const auto rank = static_cast<int>(sites_.size());
+    const int rank = group_.world().outer(static_cast<int>(sites_.size()));
     ByteReader reader(bytes);
-    sites_.emplace_back(reader.get_text());
+    sites_.emplace(rank, reader.get_text());
     const std::string_view text = reader.get_text();
     if (text.empty()) continue;
     const auto [entry, is_new] = position_of.emplace(text, answers.size());
@@ -194,18 +187,21 @@ std::vector<Answer> Call::poll(std::string_view own) {
 void Call::reject(Errc code, const std::string& why, std::vector<int> ranks) {
   // Ranks may call from different lines. All quote that of the first rank at fault, so that their messages are equal.
   if (sites_.empty()) poll("");
-  const std::string text = title(sites_.at(ranks.empty() ? 0 : ranks[0])) + ": " + why;
+  const std::string text =
+      fmt::format("{} ({}): {}", shared_title(), sites_.at(ranks.empty() ? group_.world().outer(0) : ranks[0]), why);
   rejected_ = true;
   throw Error(code, text, std::move(ranks));
 }
 
 void Call::reject_mismatch(std::string_view remedy) {
-  std::vector<Answer> answers = poll(has_joined_ ? "" : identity_text(identity_));
+  std::vector<Answer> answers = poll(has_joined_ ? "" : identity_text());
   if (answers.size() < 2) throw_corrupt("the ranks' calls are out of step");
   for (Answer& answer : answers) answer.text += " (" + sites_[answer.ranks[0]] + ")";
   rejected_ = true;
-  throw Error(Errc::call_mismatch, fmt::format("call #{} is {}; {}", number_, contrast(answers), remedy),
-              dissenters(answers));
+  throw Error(
+      Errc::call_mismatch,
+      fmt::format("{} #{} is {}; {}", group_.is_pair() ? "transfer" : "call", number_, contrast(answers), remedy),
+      dissenters(answers));
 }
 
 void Call::reject_fault() {
@@ -214,11 +210,33 @@ void Call::reject_fault() {
   reject(ByteReader(bytes_of(answers[0].text)).get_enum(Errc::overflow), faults_text(answers), members(answers));
 }
 
-std::string Call::site_text() const {
-  const std::string_view file = site_.file != nullptr ? site_.file : "";
-  return fmt::format("{}:{}", file.substr(file.rfind('/') + 1), site_.line);
+std::string Call::identity_text() const {
+  std::string text(name(identity_.kind));
+  if (group_.is_pair()) text += fmt::format(" {} rank {}", identity_.kind == CallKind::send ? "to" : "from", peer());
+  if (!identity_.label.empty()) text += ' ' + quote(identity_.label);
+  if (has_root(identity_.kind)) {
+    text += fmt::format(" with root {}", identity_.root);
+  }
+  const bool is_usual = identity_.kind == CallKind::all_reduce
+                            ? identity_.missing == Missing::skip
+                            : identity_.missing == Missing::error && identity_.non_finite != NonFinite::skip;
+  if (identity_.missing && !is_usual) {
+    text += *identity_.missing == Missing::skip   ? " with Missing::skip"
+            : *identity_.missing == Missing::zero ? " with Missing::zero"
+                                                  : " with Missing::error";
+  }
+  if (identity_.non_finite != NonFinite::propagate) {
+    text += identity_.non_finite == NonFinite::skip ? " with NonFinite::skip" : " with NonFinite::error";
+  }
+  return text;
 }
 
-std::string Call::title(const std::string& site) const { return group_.deadline().title() + " (" + site + ")"; }
+/// The same on all ranks, where a send and its recv have a title each.
+std::string Call::shared_title() const {
+  if (!group_.is_pair()) return group_.deadline().title();
+  const World& world = group_.world();
+  return fmt::format("send #{} from rank {} to rank {}{}", number_, world.outer(identity_.root),
+                     world.outer(1 - identity_.root), identity_.label.empty() ? "" : ' ' + quote(identity_.label));
+}
 
 }  // namespace dictcomm::detail

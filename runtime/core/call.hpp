@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -25,16 +26,22 @@ enum class CallKind : std::uint8_t {
   agree,
   barrier,
   broadcast_in_place,
+  scatter,
+  all_to_all,
+  gather_each,
   split,
-  join
+  join,
+  send,
+  recv
 };
 
 inline bool is_broadcast(CallKind kind) { return kind == CallKind::broadcast || kind == CallKind::broadcast_in_place; }
-inline bool has_root(CallKind kind) { return kind == CallKind::gather || is_broadcast(kind); }
+inline bool is_gather(CallKind kind) { return kind == CallKind::gather || kind == CallKind::gather_each; }
+inline bool has_root(CallKind kind) { return is_gather(kind) || is_broadcast(kind) || kind == CallKind::scatter; }
 using dictcomm::name;  // which the next would hide
 std::string_view name(CallKind kind);
 
-/// What must be equal on all ranks.
+/// What must be equal on all ranks. A send and a recv count as one kind, whose root is the sender.
 struct CallIdentity {
   CallKind kind;
   std::string_view label;
@@ -43,7 +50,7 @@ struct CallIdentity {
   NonFinite non_finite = NonFinite::propagate;
 };
 
-/// Ranks that gave the same answer to Call::poll.
+/// Ranks that gave the same answer to Call::poll, as their communicator counts them.
 struct Answer {
   std::string text;
   std::vector<int> ranks;
@@ -56,8 +63,8 @@ std::vector<int> members(const std::vector<Answer>& answers, const Answer* excep
 /// The ranks outside the largest group; of equally large ones, the first.
 std::vector<int> dissenters(const std::vector<Answer>& answers);
 
-/// One collective call. Whatever its kind, it opens with the same exchange, which is how a barrier can meet an
-/// all-reduce and say so. All that follows must branch only on what all ranks know.
+/// One call, of all the ranks of a group. Whatever its kind, it opens with the same exchange, which is how a barrier
+/// can meet an all-reduce and say so. All that follows must branch only on what all ranks know.
 class Call {
  public:
   Call(Group& group, ByteWriter& message, const CallIdentity& identity, const Timeout& timeout,
@@ -139,12 +146,17 @@ class Call {
 
   /// Collects each rank's answer, leaving out empty ones. Groups are in the order of their lowest ranks.
   std::vector<Answer> poll(std::string_view text);
-  /// Ends the call with a recoverable error. All ranks call this, with the same arguments.
+  /// Ends the call with a recoverable error. All ranks call this, with the same arguments, in which ranks count as in
+  /// their communicator.
   [[noreturn]] void reject(Errc code, const std::string& why, std::vector<int> ranks);
   /// Whether the exception in flight comes from reject(), and so has left the ranks in step.
   bool was_rejected() const { return rejected_; }
+  /// Makes that exception a fatal one after all.
+  void take_back_rejection() { rejected_ = false; }
+  /// Gives the waits from here on the whole timeout again.
+  void renew_timeout() const { group_.start(timeout()); }
   /// Such as `all_reduce #17 "train" (train.cpp:88)`.
-  std::string title() const { return title(site_text()); }
+  std::string title() const { return group_.deadline().title() + " (" + describe(site_) + ")"; }
 
  private:
   /// The first 16 bytes of each message that opens a call.
@@ -152,18 +164,25 @@ class Call {
     static constexpr std::uint32_t kFault = 1;
     static constexpr std::uint32_t kMismatch = 2;
     static constexpr std::uint32_t kJoined = 4;  // from a rank that does not know the call yet
+    static constexpr std::uint32_t kStray = 8;   // a transfer has met a collective
 
     std::uint64_t signature;  // of the call's number and identity
     std::uint32_t trouble;
-    std::uint32_t asks_to_confirm = 0;
+    std::uint16_t asks_to_confirm = 0;
+    std::uint16_t is_transfer = 0;
 
     static Header of(ByteView message) { return ByteReader(message).get<Header>(); }
     void meet(const Header& other) {
-      trouble |= other.trouble | (signature != other.signature ? kMismatch : 0);
+      trouble |= other.trouble | (signature != other.signature ? kMismatch : 0) |
+                 (is_transfer != other.is_transfer ? kStray : 0);
       asks_to_confirm |= other.asks_to_confirm;
     }
   };
 
+  std::chrono::milliseconds timeout() const {
+    return timeout_ && timeout_->count() > 0 ? *timeout_ : group_.world().settings.timeout;
+  }
+  int peer() const { return group_.is_pair() ? group_.world().outer(1 - group_.rank()) : kAllRanks; }
   void begin_message();
   void record_fault();
   std::span<const ByteView> merge_eager(const Merge& merge);
@@ -172,8 +191,8 @@ class Call {
   void meet_joined_ranks();
   [[noreturn]] void reject_mismatch(std::string_view remedy);
   [[noreturn]] void reject_fault();
-  std::string site_text() const;
-  std::string title(const std::string& site) const;
+  std::string identity_text() const;
+  std::string shared_title() const;
 
   Group& group_;
   ByteWriter& message_;
@@ -186,7 +205,7 @@ class Call {
   const CallSite site_;
   const std::uint64_t number_;
   std::string fault_;                     // its Errc in one byte, then its message
-  std::vector<std::string> sites_;        // of all ranks, from the last poll
+  std::map<int, std::string> sites_;      // of all ranks, from the last poll
   union {                                 // so that no call pays for clearing it
     ByteView payloads_[kMaxDirectRanks];  // NOLINT(readability-identifier-naming)
   };

@@ -26,6 +26,9 @@ constexpr auto kUnexplained = 750ms;
 constexpr auto kAbsence = 500ms;
 // The failure detector drops a question that follows another within 200 ms.
 constexpr auto kSecondQuestion = 300ms;
+// A send or a recv that has waited for this long tells all ranks, and gets a control link to its peer.
+constexpr auto kSlowTransfer = 250ms;
+constexpr auto kNextWatch = 1s;
 
 milliseconds time_to_answer(int ranks) { return 1s + ranks * 10ms; }
 
@@ -33,18 +36,30 @@ std::string seconds(milliseconds time) { return fmt::format("{:g} s", static_cas
 
 }  // namespace
 
-std::string Deadline::Entry::title() const {
-  if (number == 0) return "connect";
-  return fmt::format("{} #{}{}", kind, number, label.empty() ? "" : ' ' + quote(label));
+std::string describe(CallSite site) {
+  const std::string_view file = site.file != nullptr ? site.file : "";
+  return fmt::format("{}:{}", file.substr(file.rfind('/') + 1), site.line);
 }
 
-void Deadline::start(std::uint64_t number, std::string_view kind, std::string_view label, milliseconds timeout) {
-  Entry& entry = calls_[current_ ^= 1];
-  entry.number = number;
-  entry.kind = kind;
-  if (!label.empty() || !entry.label.empty()) entry.label = label;
+std::string Deadline::Entry::title() const {
+  if (number == 0) return "connect";
+  const std::string way = peer == kAllRanks ? "" : fmt::format(" {} rank {}", kind == "send" ? "to" : "from", peer);
+  return fmt::format("{} #{}{}{}", kind, number, way, label.empty() ? "" : ' ' + quote(label));
+}
+
+std::uint64_t Deadline::start(std::string_view kind, std::string_view label, int peer, CallSite site,
+                              milliseconds timeout) {
+  const std::uint64_t number = peer == kAllRanks ? collectives_[last_].number + 1 : ++transfers_[peer];
+  call_ = peer == kAllRanks ? &collectives_[last_ ^= 1] : &transfer_;
+  call_->number = number;
+  call_->kind = kind;
+  call_->peer = peer;
+  if (!label.empty() || !call_->label.empty()) call_->label = label;
+  site_ = site;
+  has_met_ = false;
   restart(timeout);
-  if (parts_.detector) parts_.detector->enter(number + 1);
+  if (parts_.detector) is_transfer() ? parts_.detector->enter_transfer() : parts_.detector->enter(number + 1);
+  return number;
 }
 
 void Deadline::restart(milliseconds timeout) {
@@ -59,6 +74,9 @@ void Deadline::restart(milliseconds timeout) {
 milliseconds Deadline::waited(Time now) {
   if (!waiting_since_) {
     waiting_since_ = now;
+    waits_seen_ = 0;
+    has_announced_ = false;
+    next_watch_ = std::min<milliseconds>(kSlowTransfer, timeout_ / 4);
   } else if (now - checked_ > kAbsence) {
     // A job that was suspended as a whole must not wake up to a timeout.
     *waiting_since_ += now - checked_ - kAbsence;
@@ -86,6 +104,8 @@ milliseconds Deadline::check_peers(Time now, Time::duration idle) {
     if (idle >= kLastWords || now - *failed_since_ >= kLongestLastWords) throw parts_.detector->failure();
   }
   const milliseconds so_far = waited(now);
+  if (is_transfer()) watch_peer(so_far);
+  if (!has_met_) check_for_deadlock();
   if (const auto ranks = idle >= kLastWords ? parts_.transport->lost() : std::vector<int>(); !ranks.empty()) {
     if (!lost_since_) lost_since_ = now;
     if (now - *lost_since_ >= kUnexplained) {
@@ -105,6 +125,31 @@ milliseconds Deadline::check_peers(Time now, Time::duration idle) {
   return 5ms;
 }
 
+control::Wait Deadline::own_wait() const {
+  return {world_.rank, 0, call_->peer, collectives_[last_].number, fmt::format("{} ({})", title(), describe(site_)),
+          transfers_};
+}
+
+void Deadline::watch_peer(milliseconds so_far) {
+  FailureDetector& detector = *parts_.detector;
+  const int peer = transfer_.peer;
+  if (so_far >= next_watch_) {
+    next_watch_ = detector.watch(peer) ? milliseconds::max() : so_far + kNextWatch;
+    if (!std::exchange(has_announced_, true)) detector.announce(own_wait());
+  }
+  // A transfer has two rounds at least, so a peer that has finished this one has been met.
+  if (has_met_ || !detector.has_gone(peer)) return;
+  if (detector.has_failure()) throw detector.failure();
+  throw Error(Errc::peer_failed,
+              world_.name({peer}) + " has ended or closed its communicator, without making this call", {peer});
+}
+
+void Deadline::check_for_deadlock() {
+  const std::uint64_t heard = parts_.detector->waits_heard();
+  if (std::exchange(waits_seen_, heard) == heard) return;
+  if (const std::optional<Error> deadlock = find_deadlock(own_wait(), parts_.detector->waits())) throw Error(*deadlock);
+}
+
 void Deadline::check_device(Time now) {
   check_interruption();
   if (parts_.detector && parts_.detector->has_failure() && waited(now) > kUnexplained) throw parts_.detector->failure();
@@ -112,6 +157,29 @@ void Deadline::check_device(Time now) {
   throw Error(Errc::timeout,
               fmt::format("the stream of {} is still busy after {}", world_.name({world_.rank}), seconds(timeout_)),
               {world_.rank});
+}
+
+/// A peer that is itself waiting in a transfer passes the blame on.
+std::optional<Error> Deadline::blame_peer(const std::vector<std::optional<control::Status>>& statuses, Time now,
+                                          milliseconds after) {
+  const Waits waits = parts_.detector->waits();
+  int rank = transfer_.peer;
+  for (std::size_t step = 0; step < waits.size() && !has_met_ && statuses[rank] && statuses[rank]->is_waiting; ++step) {
+    const auto wait = waits.find(rank);
+    if (wait == waits.end() || wait->second.peer == world_.rank ||
+        wait->second.collectives != statuses[rank]->entered - 1)
+      break;
+    rank = wait->second.peer;
+  }
+  const std::optional<control::Status>& status = statuses[rank];
+  if (!status && now - *asked_ < time_to_answer(world_.size)) return std::nullopt;
+  asked_.reset();
+  is_first_waiting_ = true;
+  const char* const text = !status              ? "{} does not answer after {}, so is stopped or cut off"
+                           : status->is_waiting ? "{} is waiting too, after {}; check the network and UCX_NET_DEVICES"
+                           : has_met_           ? "{} has arrived, but is still busy after {}"
+                                                : "{} has not arrived after {}";
+  return Error(Errc::timeout, fmt::format(fmt::runtime(text), world_.name({rank}), seconds(after)), {rank});
 }
 
 std::optional<Error> Deadline::find_missing(Time now, milliseconds after) {
@@ -123,12 +191,13 @@ std::optional<Error> Deadline::find_missing(Time now, milliseconds after) {
   } else if (now - *asked_ > kSecondQuestion && !std::exchange(has_asked_twice_, true)) {
     parts_.detector->ask();
   }
+  const auto statuses = parts_.detector->statuses(*asked_);
+  if (is_transfer()) return blame_peer(statuses, now, after);
   std::vector<int> silent;
   std::vector<int> late;
   std::vector<int> busy;
   is_first_waiting_ = true;
-  const std::uint64_t mine = calls_[current_].number + 1;
-  const auto statuses = parts_.detector->statuses(*asked_);
+  const std::uint64_t mine = call_->number + 1;
   for (int rank = 0; rank < world_.size; ++rank) {
     const auto& status = statuses[rank];
     if (rank == world_.rank || (status && status->entered > mine)) continue;
@@ -152,7 +221,7 @@ std::optional<Error> Deadline::find_missing(Time now, milliseconds after) {
   asked_.reset();
 
   // No call ends anywhere before all ranks have entered it, so every rank has at least made this rank's previous one.
-  const std::string previous = calls_[current_ ^ 1].title();
+  const std::string previous = collectives_[last_ ^ 1].title();
   std::string text;
   std::vector<int> ranks;
   const auto blame = [&](const std::vector<int>& group, const char* one, const char* many) {

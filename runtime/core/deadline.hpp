@@ -1,33 +1,44 @@
 #pragma once
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <dictcomm/options.hpp>
+
+#include "runtime/core/deadlock.hpp"
 #include "runtime/core/group_parts.hpp"
 
 namespace dictcomm::detail {
+
+/// Such as "train.cpp:88".
+std::string describe(CallSite site);
 
 /// Decides when a call that is waiting warns and when it gives up, and whom it blames.
 class Deadline {
  public:
   explicit Deadline(const GroupParts& parts) : parts_(parts), world_(parts.world) {}
 
-  /// All waits from here to finish() share the timeout. `kind` must be a literal. Calls are numbered from 1, and
-  /// connecting is 0.
-  void start(std::uint64_t number, std::string_view kind, std::string_view label, std::chrono::milliseconds timeout);
+  /// All waits from here to finish() share the timeout. `kind` must be a literal, and `peer` is kAllRanks for a
+  /// collective. Gives the call's number, from 1: among the collectives, or among the transfers with that peer.
+  std::uint64_t start(std::string_view kind, std::string_view label, int peer, CallSite site,
+                      std::chrono::milliseconds timeout);
   void restart(std::chrono::milliseconds timeout);
   void rename(std::string_view kind, std::string_view label) {
-    calls_[current_].kind = kind;
-    calls_[current_].label = label;
+    call_->kind = kind;
+    call_->label = label;
   }
+  /// Whether the other ranks' first messages of this call have come.
+  void set_met(bool has_met) { has_met_ = has_met; }
   void finish() const {
-    if (parts_.detector) parts_.detector->complete(calls_[current_].number + 1);
+    if (!parts_.detector) return;
+    is_transfer() ? parts_.detector->complete_transfer() : parts_.detector->complete(call_->number + 1);
   }
-  /// Such as `all_reduce #17 "train"`.
-  std::string title() const { return calls_[current_].title(); }
+  /// Such as `all_reduce #17 "train"`, or `send #3 to rank 1`.
+  std::string title() const { return call_->title(); }
 
   /// To be called again and again by a wait for other ranks, which has seen nothing move for `idle`.
   /// Throws `timeout`, or the failure of another rank. Returns how long the wait may sleep.
@@ -43,18 +54,29 @@ class Deadline {
     std::uint64_t number = 0;
     std::string_view kind;
     std::string label;
+    int peer = kAllRanks;
 
     std::string title() const;
   };
 
+  bool is_transfer() const { return call_ == &transfer_; }
   std::chrono::milliseconds waited(Time now);
+  control::Wait own_wait() const;
+  void watch_peer(std::chrono::milliseconds so_far);
+  void check_for_deadlock();
+  std::optional<Error> blame_peer(const std::vector<std::optional<control::Status>>& statuses, Time now,
+                                  std::chrono::milliseconds after);
   /// Who is holding the call up, once all ranks have answered or have had time to.
   std::optional<Error> find_missing(Time now, std::chrono::milliseconds after);
 
   const GroupParts& parts_;
   const World& world_;
-  Entry calls_[2];  // this one and the one before
-  int current_ = 0;
+  Entry collectives_[2];  // the last one and the one before
+  int last_ = 0;
+  Entry transfer_;
+  Entry* call_ = collectives_;
+  CallSite site_{};
+  std::map<int, std::uint64_t> transfers_;  // by peer
   std::chrono::milliseconds timeout_{};
   std::optional<Time> waiting_since_;  // set only once a wait is slow: a fast call reads no clock
   Time checked_{};
@@ -62,6 +84,10 @@ class Deadline {
   std::optional<Time> failed_since_;
   std::optional<Time> lost_since_;
   std::optional<Time> asked_;
+  std::uint64_t waits_seen_ = 0;
+  std::chrono::milliseconds next_watch_{};
+  bool has_announced_ = false;
+  bool has_met_ = false;
   bool has_asked_twice_ = false;
   bool has_warned_ = false;
   bool is_first_waiting_ = false;

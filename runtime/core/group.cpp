@@ -19,6 +19,13 @@ constexpr auto kYieldFor = 1ms;
 // A wait sleeps for half of this at most. In a longer turn the process has not been running, and others wait for it.
 constexpr std::chrono::nanoseconds kLongestTurn = 100ms;
 
+World pair_of(const World& whole, int peer) {
+  const std::vector<int> members{std::min(whole.rank, peer), std::max(whole.rank, peer)};
+  World world = whole.of(members);
+  world.members = members;
+  return world;
+}
+
 }  // namespace
 
 void concatenate(ByteView left, ByteView right, ByteWriter& out) {
@@ -28,11 +35,13 @@ void concatenate(ByteView left, ByteView right, ByteWriter& out) {
 
 Group::Group(GroupParts parts)
     : parts_(std::move(parts)),
+      whole_(*this),
+      transport_(parts_.transport.get()),
       direct_(static_cast<std::uint64_t>(size()) <= std::min<std::uint64_t>(settings().direct_ranks, kMaxDirectRanks)),
       eager_bytes_(settings().eager_bytes),
       spins_(world().is_crowded ? 1 : kSpins),
       levels_(tree_levels(rank(), size())) {
-  deadline_.start(0, "", "", world().settings.connect_timeout);
+  deadline_.restart(world().settings.connect_timeout);
   try {
     // Twice, as a peer that has all its messages may still owe an answer to a link that is being set up beside them.
     synchronise();
@@ -42,12 +51,21 @@ Group::Group(GroupParts parts)
     abandon(error);
     throw Error(error.code(), fmt::format("connect: {}", error.what()), error.ranks());
   }
-  is_shm_ = parts_.transport && parts_.transport->is_shm();
+  is_shm_ = transport_ != nullptr && transport_->is_shm();
   if (is_shm_ && direct_)
     eager_bytes_ = std::min(eager_bytes_, SIZE_MAX / kShmEagerFactor) * kShmEagerFactor / (size() - 1);
   deadline_.finish();
   totals_ = {};
 }
+
+Group::Group(Group& whole, int peer)
+    : parts_{.world = pair_of(whole.world(), peer), .clock = &whole.clock()},
+      whole_(whole),
+      transport_(whole.transport_),
+      direct_(true),
+      is_shm_(whole.is_shm_),
+      eager_bytes_(whole.eager_bytes_),
+      spins_(whole.spins_) {}
 
 /// Moves to shared memory if every rank can reach every other's. Otherwise all stay with messages.
 void Group::try_shm() {
@@ -64,26 +82,31 @@ void Group::try_shm() {
   const std::vector<ByteView> troubles = share(bytes_of(std::ranges::count(mailboxes, nullptr) == 0 ? "" : "unmapped"));
   if (!std::ranges::all_of(troubles, &ByteView::empty)) return;
   parts_.transport = make_shm_transport(std::move(parts_.transport), rank(), mailboxes);
+  transport_ = parts_.transport.get();
 }
 
 Stats Group::stats() const {
   Stats stats = totals_;
-  for (int peer = 0; peer < size(); ++peer)
-    stats.paths.push_back(peer == rank() ? "self" : parts_.transport->path(peer));
+  for (int peer = 0; peer < size(); ++peer) stats.paths.push_back(peer == rank() ? "self" : transport_->path(peer));
   return stats;
 }
 
 void Group::post_eager(ByteView message) {
   release();
   messages_[rank()] = message;
-  totals_.messages_sent += size() - 1;
-  totals_.bytes_sent += (size() - 1) * message.size();
-  if (parts_.transport) parts_.transport->swap_eager(rank(), message, std::span(messages_).first(size()));
+  totals().messages_sent += size() - 1;
+  totals().bytes_sent += (size() - 1) * message.size();
+  if (is_pair()) {  // swap_eager() takes all the transport's ranks
+    transport_->send_eager(world().outer(1 - rank()), message);
+    fetch_eager(1 - rank(), messages_[1 - rank()]);
+  } else if (transport_ != nullptr) {
+    transport_->swap_eager(rank(), message, std::span(messages_).first(size()));
+  }
 }
 
 std::span<const ByteView> Group::await_eager() {
   wait();
-  for (int peer = 0; peer < size(); ++peer) totals_.bytes_received += peer != rank() ? messages_[peer].size() : 0;
+  for (int peer = 0; peer < size(); ++peer) totals().bytes_received += peer != rank() ? messages_[peer].size() : 0;
   return std::span(messages_).first(size());
 }
 
@@ -97,9 +120,9 @@ std::span<const ByteView> Group::combine(ByteView message, const Merge& merge) {
     const Level& level = levels_[i];
     ByteView theirs;
     if (level.paired) send_eager(level.source, message);
-    parts_.transport->fetch_eager(level.source, theirs);
+    fetch_eager(level.source, theirs);
     wait();
-    totals_.bytes_received += theirs.size();
+    totals().bytes_received += theirs.size();
     if (!level.forward_to.empty()) {
       for (const int peer : level.forward_to) send_eager(peer, theirs);
       wait();
@@ -130,47 +153,47 @@ void Group::synchronise() {
 }
 
 void Group::send_eager(int peer, ByteView message) {
-  ++totals_.messages_sent;
-  totals_.bytes_sent += message.size();
-  parts_.transport->send_eager(peer, message);
+  ++totals().messages_sent;
+  totals().bytes_sent += message.size();
+  transport_->send_eager(world().outer(peer), message);
 }
 
 void Group::send(int peer, std::span<const ByteView> parts) {
-  ++totals_.messages_sent;
-  for (const ByteView part : parts) totals_.bytes_sent += part.size();
-  parts_.transport->send(peer, parts);
+  ++totals().messages_sent;
+  for (const ByteView part : parts) totals().bytes_sent += part.size();
+  transport_->send(world().outer(peer), parts);
 }
 
 void Group::receive(int peer, std::span<std::byte> into, std::shared_ptr<const void> owner) {
-  totals_.bytes_received += into.size();
+  totals().bytes_received += into.size();
   reads_peer_memory_ = !is_shm_;
-  parts_.transport->receive(peer, into, std::move(owner));
+  transport_->receive(world().outer(peer), into, std::move(owner));
 }
 
 void Group::fetch(int peer, std::size_t size, ByteView& view) {
-  totals_.bytes_received += size;
+  totals().bytes_received += size;
   reads_peer_memory_ = !is_shm_;
-  parts_.transport->fetch(peer, size, view);
+  transport_->fetch(world().outer(peer), size, view);
 }
 
 void Group::wait() {
-  if (!parts_.transport) return;
-  ++totals_.rounds;
+  if (transport_ == nullptr) return;
+  ++totals().rounds;
   int spins = 0;
-  while (spins < spins_ && parts_.transport->progress() != Progress::done) ++spins;
+  while (spins < spins_ && transport_->progress() != Progress::done) ++spins;
   if (spins == spins_) wait_slowly();
   // Such a read succeeds even after the peer's call has thrown, and gives whatever lies there by then.
-  if (std::exchange(reads_peer_memory_, false) && parts_.detector && parts_.detector->has_withdrawal())
-    throw parts_.detector->failure();
+  if (std::exchange(reads_peer_memory_, false) && detector() != nullptr && detector()->has_withdrawal())
+    throw detector()->failure();
 }
 
 void Group::wait_slowly() {
-  Transport& transport = *parts_.transport;
-  parts_.detector->set_waiting(true);
+  Transport& transport = *transport_;
+  detector()->set_waiting(true);
   Time last_move = clock().now();
   bool was_idle = true;
   auto count_turn = [&, last_turn = last_move](Time now) mutable {
-    if (was_idle) totals_.waited += std::min(now - last_turn, kLongestTurn);
+    if (was_idle) totals().waited += std::min(now - last_turn, kLongestTurn);
     last_turn = now;
   };
   for (Progress progress = transport.progress(); progress != Progress::done; progress = transport.progress()) {
@@ -178,21 +201,30 @@ void Group::wait_slowly() {
     count_turn(now);
     if (progress == Progress::moving || (other_transport_ != nullptr && other_transport_->serve())) {
       last_move = now;
-      deadline_.check_peers(now, {});
+      deadline().check_peers(now, {});
     } else if (now - last_move < kYieldFor) {
       clock().yield();  // the peer may be waiting for this very core
     } else {
-      const std::chrono::milliseconds limit = deadline_.check_peers(now, now - last_move);
+      const std::chrono::milliseconds limit = deadline().check_peers(now, now - last_move);
       transport.sleep(other_transport_ != nullptr ? std::min(limit, 1ms) : limit);
     }
     was_idle = progress == Progress::idle;
   }
   count_turn(clock().now());
-  parts_.detector->set_waiting(false);
+  detector()->set_waiting(false);
+}
+
+void Group::await_failure() {
+  if (detector() == nullptr) throw_corrupt("a message belongs to no call");
+  detector()->set_waiting(true);
+  for (const Time since = clock().now();;) {
+    transport_->serve();
+    transport_->sleep(deadline().check_peers(clock().now(), clock().now() - since));
+  }
 }
 
 void Group::wait_until(const Condition& done) {
-  poll_until(done, [this](Time now) { deadline_.check_device(now); });
+  poll_until(done, [this](Time now) { deadline().check_device(now); });
 }
 
 void Group::abandon(const Error& why) noexcept {

@@ -24,36 +24,40 @@ class Group {
  public:
   /// Returns once this rank's links to its partners work.
   explicit Group(GroupParts parts);
+  /// This rank and one other of `whole`, for a send and its recv. It has the links, deadline and totals of `whole`,
+  /// which must outlive it. It involves no other rank.
+  Group(Group& whole, int peer);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
 
   const World& world() const { return parts_.world; }
   /// These two are null in a world of one.
-  Transport* transport() const { return parts_.transport.get(); }
-  FailureDetector* detector() const { return parts_.detector.get(); }
+  Transport* transport() const { return transport_; }
+  FailureDetector* detector() const { return whole_.parts_.detector.get(); }
   TimeSource& clock() const { return *parts_.clock; }
 
   int rank() const { return world().rank; }
   int size() const { return world().size; }
+  bool is_pair() const { return &whole_ != this; }
   const SharedSettings& settings() const { return world().settings.shared; }
   /// Whether combine() takes one round, in which every rank hears from every other.
   bool is_direct() const { return direct_; }
   /// The most bytes of host data that are better sent to all with an eager message than in rounds of their own.
   std::size_t eager_bytes() const { return eager_bytes_; }
   /// The largest message that fetch() is at its best with.
-  std::size_t best_fetch_bytes() const { return parts_.transport ? parts_.transport->best_fetch_bytes() : SIZE_MAX; }
+  std::size_t best_fetch_bytes() const { return transport_ != nullptr ? transport_->best_fetch_bytes() : SIZE_MAX; }
   /// This rank's own limits, where settings() has the smallest of all ranks'.
   std::uint64_t own_max_bytes() const { return world().settings.own_max_bytes; }
   std::uint64_t own_max_entries() const { return world().settings.own_max_entries; }
   void warn(std::string_view text) const { world().warn(text); }
   /// Whether messages are copies in shared memory. Otherwise UCX may read a large one from where its sender keeps it.
   bool is_mapped() const { return is_shm_; }
-  Stats& totals() { return totals_; }
+  Stats& totals() { return whole_.totals_; }
   Stats stats() const;
 
-  Deadline& deadline() { return deadline_; }
+  Deadline& deadline() { return whole_.deadline_; }
   /// Gives the waits from here on this much time, outside any call.
-  void start(std::chrono::milliseconds timeout) { deadline_.restart(timeout); }
+  void start(std::chrono::milliseconds timeout) { deadline().restart(timeout); }
 
   /// The opening of every call. Gives each rank's message in rank order if is_direct(), and otherwise one message,
   /// merged along the tree over ranks. They last until the next round is posted; `message` must not be one of them.
@@ -70,10 +74,15 @@ class Group {
   void send(int peer, std::span<const ByteView> parts);
   void receive(int peer, std::span<std::byte> into, std::shared_ptr<const void> owner);
   void fetch(int peer, std::size_t size, ByteView& view);
+  void send_eager(int peer, ByteView message);
+  /// The caller counts these bytes as received.
+  void fetch_eager(int peer, ByteView& view) { transport_->fetch_eager(world().outer(peer), view); }
   /// Spins briefly, then sleeps. Throws `timeout` or a peer's failure, after which only abandon() may be called.
   void wait();
   /// Waits for this rank's own device, within the same deadline.
   void wait_until(const Condition& done);
+  /// For a call that can never end: waits until the deadline knows why, and throws that.
+  [[noreturn]] void await_failure();
   Waiter waiter() {
     return [this](const Condition& done) { wait_until(done); };
   }
@@ -81,17 +90,18 @@ class Group {
   void serve_too(Transport* other) { other_transport_ = other; }
   /// Ends the life of the views of earlier rounds.
   void release() {
-    if (parts_.transport) parts_.transport->release();
+    if (transport_ != nullptr) transport_->release();
   }
   /// Tells the other ranks why this one makes no more calls, and drops all links.
   void abandon(const Error& why) noexcept;
 
  private:
   void try_shm();
-  void send_eager(int peer, ByteView message);
   void wait_slowly();
 
-  GroupParts parts_;
+  GroupParts parts_;  // a pair's has no transport or detector
+  Group& whole_;
+  Transport* transport_;
   Deadline deadline_{parts_};
   bool direct_;
   bool is_shm_ = false;

@@ -10,7 +10,7 @@ const CallIdentity& Call::follow() {
   group_.deadline().check_interruption();  // the calls followed may all be too quick for any wait to ask
   message_.clear();
   message_.put(Header{0, Header::kJoined});
-  merge_eager(concatenate);
+  read_headers(merge_eager(concatenate));
   meet_joined_ranks();
   return identity_;
 }

@@ -1,7 +1,6 @@
 #include "runtime/core/split.hpp"
 
 #include <algorithm>
-#include <map>
 
 namespace dictcomm::detail {
 namespace {
@@ -58,26 +57,13 @@ std::vector<int> ranks_with(Call& call, int color) {
   return members;
 }
 
-World world_of(const World& parent, const std::vector<int>& members) {
-  World world = parent;
-  world.rank = static_cast<int>(std::ranges::find(members, parent.rank) - members.begin());
-  world.size = static_cast<int>(members.size());
-  world.name = parent.name.of(members);
-  world.hosts.clear();
-  std::map<int, int> hosts;
-  for (const int member : members)
-    world.hosts.push_back(hosts.emplace(parent.hosts[member], hosts.size()).first->second);
-  world.settings.pool_bytes.reset();  // a later connect() may have set another
-  return world;
-}
-
 }  // namespace
 
 void split(Call& call, int color, const Timeout& timeout, const std::function<void(GroupParts)>& start) {
   Group& parent = call.group();
   const std::vector<int> members = ranks_with(call, color);
   Meeting meeting(parent, members);
-  GroupParts parts{.world = world_of(parent.world(), members), .clock = &parent.clock()};
+  GroupParts parts{.world = parent.world().of(members), .clock = &parent.clock()};
   World& world = parts.world;
   world.settings.connect_timeout = std::min(timeout.value_or(world.settings.timeout), kLongestTimeout);
   try {

@@ -22,6 +22,12 @@ struct World {
   Settings settings;
   std::function<void(std::string_view)> warn;
   std::function<bool()> interrupted;  ///< may be empty
+  std::vector<int> members;           ///< see outer(); empty where the group is all of its communicator
+
+  /// Some of these ranks, ascending and with this one among them, numbered anew.
+  World of(const std::vector<int>& ranks) const;
+  /// One of these ranks as its communicator counts it, which is how errors name it.
+  int outer(int inner) const { return members.empty() ? inner : members[inner]; }
 
   int local_rank() const { return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, hosts[rank])); }
   bool is_one_host() const { return std::ranges::count(hosts, 0) == size; }

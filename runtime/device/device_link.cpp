@@ -41,6 +41,7 @@ class ProbedLink final : public DeviceLink {
 
  private:
   std::size_t index(int from, int to) const { return static_cast<std::size_t>(from) * has_device_.size() + to; }
+  int outer(int rank) const { return group_.world().outer(rank); }
   std::uint64_t meet();
   void start_direct();
   void demote(int from, int to, Verdict found);
@@ -157,12 +158,12 @@ void ProbedLink::probe_staged(Probe& probe, int shift, std::uint64_t nonce) {
   for (int to = 0; to < size; ++to) {
     const Verdict found = ByteReader(all[to]).get_enum(Verdict::nothing_arrived);
     if (found == Verdict::direct) continue;
-    const int sender = (to + size - shift) % size;
+    const int sender = outer((to + size - shift) % size);
     throw Error(Errc::device,
                 fmt::format("device memory cannot go from rank {} to rank {} even through the host: {}; check those "
                             "GPUs and their driver",
-                            sender, to, reason(found)),
-                {std::min(sender, to), std::max(sender, to)});
+                            sender, outer(to), reason(found)),
+                {std::min(sender, outer(to)), std::max(sender, outer(to))});
   }
 }
 
@@ -263,8 +264,9 @@ void ProbedLink::transfer(DeviceMessages sends, DeviceMessages receives, std::si
 
 /// False if some pair has been demoted.
 bool ProbedLink::transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
-  const DirectLink::Outcome outcome = direct_->transfer(sends, receives, largest);
+  DirectLink::Outcome outcome = direct_->transfer(sends, receives, largest);
   if (!outcome.stuck.empty()) {
+    for (int& rank : outcome.stuck) rank = outer(rank);
     throw Error(Errc::device,
                 fmt::format("GPU-to-GPU transfers never finished on {}; {}, or set DICTCOMM_DEVICE_PATH=staged",
                             rank_list(outcome.stuck), kFaultyLinkAdvice),
@@ -289,8 +291,9 @@ void ProbedLink::report_faults() {
       any_faulty |= is_faulty(found);
       if (!is_faulty(found) && (!must_be_direct || found == Verdict::direct || found == Verdict::no_device)) continue;
       if (++count <= kNamedPairs)
-        pairs += fmt::format("{}from rank {} to rank {} ({})", count == 1 ? "" : ", ", from, to, reason(found));
-      ranks.insert(ranks.end(), {from, to});
+        pairs += fmt::format("{}from rank {} to rank {} ({})", count == 1 ? "" : ", ", outer(from), outer(to),
+                             reason(found));
+      ranks.insert(ranks.end(), {outer(from), outer(to)});
     }
   }
   const std::string trouble = direct_ ? direct_->trouble() : "";

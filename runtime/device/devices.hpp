@@ -49,7 +49,9 @@ class Devices {
   /// The most result memory that take_spare() gives.
   static constexpr std::size_t kSpareBytes = 256 << 10;
 
-  explicit Devices(Group& group) : group_(group) {}
+  explicit Devices(Group& group) : group_(group), gpu_(own_gpu_) {}
+  /// For a pair of ranks, which has a link of its own between the devices of `whole`.
+  Devices(Group& pair, Devices& whole) : group_(pair), gpu_(whole.gpu_) {}
 
   /// Binds to the device that one of the caller's tensors is on. Throws `invalid_argument` if bound to another.
   void bind(Device device) {
@@ -96,7 +98,8 @@ class Devices {
   void bind_slowly(Device device);
 
   Group& group_;
-  Gpu* gpu_ = nullptr;
+  Gpu* own_gpu_ = nullptr;
+  Gpu*& gpu_;
   const Background* background_ = nullptr;
   Memory spare_;
   std::unique_ptr<DeviceLink> link_;

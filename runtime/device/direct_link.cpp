@@ -49,7 +49,7 @@ DirectLink::DirectLink(Group& group, Gpu* gpu)
     ByteReader reader(theirs);
     readiness_.push_back(reader.get_enum(Verdict::cannot_start));
     if (const std::string_view why = reader.get_text(); trouble_.empty() && !why.empty())
-      trouble_ = fmt::format("on rank {}, {}", addresses.size(), why);
+      trouble_ = fmt::format("on rank {}, {}", group.world().outer(static_cast<int>(addresses.size())), why);
     const ByteView address = reader.rest();
     addresses.emplace_back(address.begin(), address.end());
   }

@@ -60,7 +60,7 @@ void Staging::map_outboxes() {
   ByteWriter attached;
   for (int peer = 0; peer < world.size; ++peer) {
     if (is_neighbour(peer) && !keys[peer].empty())
-      peer_outboxes_[peer] = pin(group_.transport()->attach(peer, keys[peer]));
+      peer_outboxes_[peer] = pin(group_.transport()->attach(world.outer(peer), keys[peer]));
     if (peer_outboxes_[peer] != nullptr) attached.put(peer);
   }
   int peer = 0;

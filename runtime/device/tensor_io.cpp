@@ -3,6 +3,7 @@
 
 #include "runtime/device/tensor_moves.hpp"
 #include "serialization/frame.hpp"
+#include "serialization/packed.hpp"
 #include "serialization/tensor_access.hpp"
 
 namespace dictcomm {
@@ -18,6 +19,21 @@ constexpr detail::DeviceMemory kCudaMemory{
           detail::Queue queue = detail::after_all_streams(tensor.device());
           return detail::copy_tensors(queue, std::array{&tensor}, Device())[0];
         }};
+
+Bytes encode_as(std::uint32_t version, const Dict& dict) {
+  // The tensors of the first device come over in one copy. Any on further devices are read one by one.
+  std::vector<Value*> tensors;
+  detail::find_tensors(const_cast<Dict&>(dict), false, tensors);
+  if (tensors.empty()) return detail::encode_frame(dict, version);
+  const Device device = tensors[0]->as<Tensor>().device();
+  Dict copy = dict;
+  tensors.clear();
+  detail::find_tensors(copy, false, tensors);
+  std::erase_if(tensors, [device](const Value* value) { return value->as<Tensor>().device() != device; });
+  detail::Queue queue = detail::after_all_streams(device);
+  detail::relocate(queue, tensors, Device());
+  return detail::encode_frame(copy, version);
+}
 
 }  // namespace
 
@@ -47,19 +63,11 @@ Tensor Tensor::to(Device target, Stream stream) const {
   return detail::copy_tensors(queue, std::array{this}, target)[0];
 }
 
-Bytes encode(const Dict& dict) {
-  // The tensors of the first device come over in one copy. Any on further devices are read one by one.
-  std::vector<Value*> tensors;
-  detail::find_tensors(const_cast<Dict&>(dict), false, tensors);
-  if (tensors.empty()) return detail::encode_frame(dict);
-  const Device device = tensors[0]->as<Tensor>().device();
-  Dict copy = dict;
-  tensors.clear();
-  detail::find_tensors(copy, false, tensors);
-  std::erase_if(tensors, [device](const Value* value) { return value->as<Tensor>().device() != device; });
-  detail::Queue queue = detail::after_all_streams(device);
-  detail::relocate(queue, tensors, Device());
-  return detail::encode_frame(copy);
+Bytes encode(const Dict& dict) { return encode_as(detail::kFrameVersion, dict); }
+
+Bytes detail::packed::encode(const Dict& dict) {
+  if (header_of(dict).depth > kDefaultMaxDepth) throw_too_deep(kDefaultMaxDepth);
+  return encode_as(kPackedFrameVersion, dict);
 }
 
 }  // namespace dictcomm

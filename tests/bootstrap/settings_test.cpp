@@ -282,7 +282,7 @@ std::vector<rendezvous::Message> samples() {
 TEST(RendezvousMessages, HaveAFixedLayout) {
   using namespace std::string_view_literals;
   EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t", 259}),
-            to_bytes("DCRV\4\0\0\0\x1b\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"sv));
+            to_bytes("DCRV\5\0\0\0\x1b\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"sv));
 }
 
 TEST(RendezvousMessages, AreParsedOnlyWhenWholeAndLeaveWhatFollows) {
@@ -320,7 +320,7 @@ TEST(RendezvousMessages, DamageGivesAnErrorOrAMessageThatMeansThoseBytes) {
     }
   }
   EXPECT_GT(refused, 0);
-  const Bytes header = to_bytes(std::string_view("DCRV\4\0\2\0\0\0\0\0\0\1\0\0", 16));
+  const Bytes header = to_bytes(std::string_view("DCRV\5\0\2\0\0\0\0\0\0\1\0\0", 16));
   ByteView rest = header;
   EXPECT_CONTAINS(error_of(Errc::bootstrap, [&] { rendezvous::take_envelope(rest, 100); }), "over the limit of 100");
 }

@@ -60,6 +60,40 @@ TEST_P(OnEveryRoute, TensorsArriveOnTheReceiversDeviceAndNoOtherIsTouched) {
   EXPECT_EQ(after.calls, before.calls);
 }
 
+/// A part that tells its sender and its receiver, and is of no size for some.
+Dict part(int from, int to) { return {{"x", ramp((from + to) % 3 * kLarge, from, to)}, {"y", ramp(3, from, to)}}; }
+
+TEST_P(OnEveryRoute, PersonalPartsArriveOnTheirReceiversDevices) {
+  std::vector<Dict> parts;
+  for (const int to : ranks_from(0)) parts.push_back(on_device(part(rank(), to)));
+  EXPECT_ON_DEVICE(comm().scatter(parts, last_rank()), part(last_rank(), rank()));
+  const std::vector<Dict> received = comm().all_to_all(parts);
+  for (const int from : ranks_from(0)) EXPECT_ON_DEVICE(received.at(from), part(from, rank()));
+  int taken = 0;
+  comm().gather_each(parts[0], 0, [&taken](int from, const Dict& dict) {
+    EXPECT_ON_DEVICE(dict, part(from, 0));
+    ++taken;
+  });
+  EXPECT_EQ(taken, rank() == 0 ? size() : 0);
+}
+
+TEST_P(OnEveryRoute, ASendInvolvesTheDevicesOfTwoRanksAlone) {
+  NEEDS_RANKS(2);
+  Group fresh(GetParam().variables, {.device_path = GetParam().path});
+  const int sender = last_rank(), receiver = sender - 1;
+  const Dict dict{{"x", ramp(100'000, sender)}};
+  if (rank() == sender) {
+    for (int message = 0; message < 2; ++message) fresh.comm.send(on_device(dict), receiver);
+    const bool direct = GetParam().path != DevicePath::staged && can_go_direct();
+    EXPECT_TRUE(fresh.comm.stats().device_paths.at(receiver).starts_with(direct ? "direct (" : "staged: "));
+  } else if (rank() == receiver) {
+    EXPECT_ON_DEVICE(fresh.comm.recv(sender), dict);
+    EXPECT_IDENTICAL(fresh.comm.recv(sender, {.place = Place::host}), dict);
+  }
+  fresh.comm.barrier();
+  EXPECT_EQ(fresh.warnings, std::vector<std::string>());
+}
+
 TEST_P(OnEveryRoute, ABroadcastInPlaceWritesWhereverEachRanksTensorLies) {
   const auto make = [](int of_rank) {
     Random random(of_rank);
@@ -235,7 +269,7 @@ Tensor draw(Random& random, const Format& format, const Shape& shape, Op op, boo
   return tensor;
 }
 
-/// One tensor of each dtype. Over seven seeds in a row, each dtype meets each operation.
+/// One tensor of each dtype. Over ten seeds in a row, each dtype meets each operation.
 RankInput draw_input(int seed, int of_rank, bool in_place) {
   Random shared(seed), own(seed * 100 + of_rank + 1);
   RankInput input;
@@ -244,7 +278,8 @@ RankInput draw_input(int seed, int of_rank, bool in_place) {
   input.options.non_finite = !in_place && shared.one_in(4) ? NonFinite::skip : NonFinite::propagate;
   for (const Format& format : formats()) {
     const int key = static_cast<int>(format.dtype);
-    auto op = static_cast<Op>((seed + key) % 7);
+    auto op = static_cast<Op>((seed + key) % 10);
+    if (format.floating() && op >= Op::bit_and) op = Op::mean;
     if (format.family == Family::complex && op != Op::product) op = op == Op::sum ? Op::sum : Op::mean;
     if (in_place && !format.floating() && (op == Op::mean || format.family == Family::boolean)) op = Op::max;
     const Shape shape = shared.one_of<Shape>({{}, {3}, {7, 9}, {150}, {11, 3, 5}, {2, 2, 2, 2, 2, 2, 2, 2}});
@@ -257,7 +292,7 @@ RankInput draw_input(int seed, int of_rank, bool in_place) {
 }
 
 void check_seeds(Communicator& comm, int first, bool in_place) {
-  for (int seed = first; seed < first + 7; ++seed) {
+  for (int seed = first; seed < first + 10; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     std::vector<RankInput> inputs;
     for (const int other : ranks_from(0)) inputs.push_back(draw_input(seed, other, in_place));

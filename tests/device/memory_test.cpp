@@ -151,8 +151,8 @@ stand_in::Settings leave_allocations(int count) {
 /// Lets each of the call's allocations fail in turn, from a communicator's first. It must fail on all ranks, leave the
 /// dict as it was and the communicator sound; or else be right.
 void expect_recovery(const Dict& given, const Dict& host, const std::function<Value(Communicator&, Dict&)>& call,
-                     const Value& expected) {
-  Group group({{"DICTCOMM_CHUNK_BYTES", "4096"}}, {.device = own_device().index()});
+                     const Value& expected, const char* chunk_bytes = "4096") {
+  Group group({{"DICTCOMM_CHUNK_BYTES", chunk_bytes}}, {.device = own_device().index()});
   Dict dict = on_device(given);
   for (const auto& [key, value] : host) dict[key] = value;
   const Value before = decode(encode(dict));
@@ -191,6 +191,9 @@ TEST(OutOfMemory, AnyAllocationThatFailsIsRecoverableAndNamesTheRank) {
     expect_recovery(
         mine, {}, [](Communicator& comm, Dict& dict) { return comm.all_gather(dict).at(0); }, first);
     expect_recovery(
+        mine, {}, [](Communicator& comm, Dict& dict) { return comm.all_to_all(std::vector(size(), dict)).at(0); },
+        first);
+    expect_recovery(
         {}, mine, [](Communicator& comm, Dict& dict) { return comm.broadcast(dict, 0, {.place = Place::device}); },
         first);
   }
@@ -200,13 +203,14 @@ TEST(OutOfMemory, AnyAllocationThatFailsIsRecoverableAndNamesTheRank) {
   expect_recovery({{"n", ramp(1, rank())}, {"x", every_other(ramp(kLarge, rank()))}}, {}, in_place,
                   Dict{{"n", ramp_sum(1)}, {"x", every_other(ramp_sum(kLarge))}});
   if (size() == 1) return;
-  const auto with_host_on_rank_0 = [](const std::function<Value(Communicator&, Dict&)>& call, const Tensor& expected) {
+  const auto with_host_on_rank_0 = [](const std::function<Value(Communicator&, Dict&)>& call, const Tensor& expected,
+                                      const char* chunk_bytes) {
     const Dict huge{{"x", ramp(kHuge, rank())}};
-    expect_recovery(rank() == 0 ? Dict() : huge, rank() == 0 ? huge : Dict(), call, Dict{{"x", expected}});
+    expect_recovery(rank() == 0 ? Dict() : huge, rank() == 0 ? huge : Dict(), call, Dict{{"x", expected}}, chunk_bytes);
   };
-  with_host_on_rank_0(in_place, ramp_sum(kHuge));
+  with_host_on_rank_0(in_place, ramp_sum(kHuge), "4096");
   with_host_on_rank_0([](Communicator& comm, Dict& dict) { return comm.broadcast_in_place(dict, 0), dict; },
-                      ramp(kHuge, 0));
+                      ramp(kHuge, 0), "1MiB");  // in one chunk, as a small one takes no device memory
 }
 
 TEST(OutOfMemory, ASmallReductionIsSafeFromItInOneRound) {

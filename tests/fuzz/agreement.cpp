@@ -136,9 +136,10 @@ Bytes seed_for(Op op, DType dtype, bool is_direct, bool is_ragged) {
 
 std::vector<Bytes> seeds() {
   std::vector<Bytes> all;
-  for (int code = 0; code <= static_cast<int>(Op::all); ++code) {
+  for (int code = 0; code <= static_cast<int>(Op::bit_xor); ++code) {
     const auto op = static_cast<Op>(code);
     for (const DType dtype : {DType::f32, DType::i64, DType::u8, op == Op::sum ? DType::c64 : DType::bf16}) {
+      if (op >= Op::bit_and && !detail::is_integral(dtype)) continue;
       for (const bool is_direct : {true, false}) all.push_back(seed_for(op, dtype, is_direct, dtype == DType::f32));
     }
   }

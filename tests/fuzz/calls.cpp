@@ -82,7 +82,7 @@ constexpr unsigned kRefuses = 128;
 void make_call(detail::Group& group, CallKind kind, bool refuses) {
   ByteWriter message;
   detail::Devices devices(group);
-  detail::Gatherer gatherer(devices);
+  detail::Exchange exchange(devices);
   detail::Call call(group, message, {kind, "label"}, {}, refuses ? "no batch" : "", CallSite::here());
   const Tensor tied = Tensor::from(std::vector<float>(40, 1));
   Dict dict{{"a", tied}, {"b", tied}, {7, Dict{{"n", 1}, {"l", List{0.5, Tensor::from({1, 2})}}}}};
@@ -93,12 +93,15 @@ void make_call(detail::Group& group, CallKind kind, bool refuses) {
     detail::Reducer(group, devices)
         .run(call, dict, options, kind == CallKind::all_reduce ? result.values : dict, result);
   } else if (kind == CallKind::broadcast_in_place) {
-    detail::broadcast_in_place(call, gatherer, devices, dict, {});
+    detail::broadcast_in_place(call, exchange, devices, dict, {});
   } else if (kind == CallKind::agree) {
     const Schema schema = detail::agree(call, dict);
     for (const Path& path : schema.keys()) schema.type(path);
-  } else if (kind <= CallKind::broadcast) {
-    gatherer.run(call, [&dict]() -> const Dict& { return dict; }, {});
+  } else if (kind == CallKind::gather_each) {
+    exchange.run_in_turns(
+        call, dict, [](int /*sender*/, const Dict& /*part*/) {}, {}, detail::Content::values);
+  } else if (kind <= CallKind::broadcast || detail::Pattern(call).is_personal()) {
+    exchange.run(call, std::vector(detail::Pattern(call).parts(), dict), {});
   } else {
     call.vote([] {});
   }
@@ -138,7 +141,8 @@ void run(ByteView input) {
 
 std::vector<Bytes> seeds() {
   std::vector<Bytes> all;
-  for (const CallKind kind : {CallKind::all_gather, CallKind::agree, CallKind::all_reduce, CallKind::join}) {
+  for (const CallKind kind :
+       {CallKind::all_gather, CallKind::all_to_all, CallKind::agree, CallKind::all_reduce, CallKind::join}) {
     for (const unsigned way : {0U, kAlongTheTree | kSecondRank, kRefuses})
       all.push_back(play(static_cast<unsigned>(kind) | way, std::nullopt));
   }

@@ -4,9 +4,9 @@ set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PR
 
 # Every rank runs the whole of this program. By hand: dictcomm run -n 3 dictcomm_collective_tests --gtest_filter=...
 add_executable(dictcomm_collective_tests
-  agreement_test.cpp async_test.cpp broadcast_in_place_test.cpp gather_test.cpp in_place_test.cpp join_test.cpp
-  plan_test.cpp reduce_keys_test.cpp reduce_numbers_test.cpp reduce_property_test.cpp split_test.cpp
-  traffic_test.cpp)
+  agreement_test.cpp async_test.cpp broadcast_in_place_test.cpp exchange_test.cpp gather_test.cpp in_place_test.cpp
+  join_test.cpp plan_test.cpp reduce_keys_test.cpp reduce_numbers_test.cpp reduce_property_test.cpp split_test.cpp
+  traffic_test.cpp transfer_test.cpp)
 target_link_libraries(dictcomm_collective_tests PRIVATE dictcomm dictcomm_test_world)
 add_dependencies(dictcomm_collective_tests dictcomm_cli)
 

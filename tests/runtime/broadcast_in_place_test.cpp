@@ -69,5 +69,26 @@ TEST(BroadcastInPlace, IsAnotherCallThanBroadcast) {
   EXPECT_ALL_FAIL(world().broadcast_in_place(dict, size()), Errc::invalid_argument, ranks_from(0), "root");
 }
 
+TEST(BroadcastInPlace, CutsTensorsOfAnyStridesAlike) {
+  // Only with small chunks are there many cuts, and only without are such tensors quick to send.
+  const int rows = std::getenv("DICTCOMM_CHUNK_BYTES") != nullptr ? 3 : 701;
+  const auto make = [rows](int seed) {
+    Random random(seed);
+    return Dict{{"odd", random.tensor(DType::u8, {77})},
+                {"cube", random.tensor(DType::f64, {rows, 11, 1, 71})},
+                {"wide", random.tensor(DType::c128, {2, 19})}};
+  };
+  Dict dict = make(rank());
+  world().broadcast_in_place(dict, 0);
+  EXPECT_EQ(dict, make(0));
+}
+
+TEST(BroadcastInPlace, TiesTensorsThatAreEqualOnTheRootButNotOne) {
+  const Tensor weights = filled(300, rank() + 1);
+  Dict dict{{"embedding", weights}, {"head", rank() == 0 ? filled(300, 1) : weights}};
+  world().broadcast_in_place(dict, 0);
+  EXPECT_IDENTICAL(weights, filled(300, 1));
+}
+
 }  // namespace
 }  // namespace dictcomm::test

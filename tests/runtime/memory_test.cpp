@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <numeric>
 
 #include "tests/support/checks.hpp"
 #include "tests/support/processes.hpp"
@@ -144,7 +145,14 @@ TEST_F(Memory, RunningOutBeforeDataMovesIsRecoverable) {
             (void)comm.gather(has_room ? source_.strided(64) : Dict{{"small", 1}}, 1);
           },
           [&] { (void)comm.broadcast(large, 0); },
-          [&] { comm.broadcast_in_place(large, 0); },
+          [&] {
+            (void)comm.scatter({{}, large}, 0);
+          },
+          [&] {
+            (void)comm.all_to_all({{}, large});
+          },
+          [&] { comm.gather_each(large, 1, [](int /*from*/, const Dict& /*dict*/) {}); },
+          [&] { has_room ? comm.send(large, 1) : (void)comm.recv(0); },
           [&] { (void)comm.all_reduce(large); },
           [&] { comm.all_reduce_in_place(lacking, {.missing = Missing::skip}); }};
       for (const auto& call : calls) {
@@ -166,6 +174,45 @@ TEST_F(Memory, RecoverableErrorsKeepNoCopies) {
       EXPECT_ERROR(comm.all_reduce(source_.strided(16 + comm.rank())), Errc::schema_mismatch);
     EXPECT_LT(mapped_mib() - before, 30);
   });
+}
+
+/// The most that is resident during `work`, beyond what was before.
+std::int64_t peak_mib_of(const std::function<void()>& work) {
+  std::ofstream("/proc/self/clear_refs") << 5;
+  const std::int64_t before = mib_in("/proc/self/status", "VmRSS:");
+  work();
+  const std::int64_t peak = mib_in("/proc/self/status", "VmHWM:") - before;
+  std::printf("peak: %ld MiB\n", peak);
+  return peak;
+}
+
+TEST_F(Memory, GatherEachHoldsFewerThanThreePartsOfAnySize) {
+  expect_ranks_pass(8, [this](Config config) {
+    config.max_bytes = 129 * kMiB;
+    Communicator comm = Communicator::connect(config);
+    for (const int step : {0, 9}) {
+      const auto part = [&](int rank) { return source_.tensor(128 - step * rank); };
+      const auto check = [&](int rank, const Dict& dict) { EXPECT_TRUE(dict == part(rank)); };
+      EXPECT_LT(peak_mib_of([&] { comm.gather_each(part(comm.rank()), 0, check); }), comm.rank() == 0 ? 3 * 128 : 16);
+      release_memory();
+    }
+  });
+}
+
+TEST_F(Memory, ABroadcastInPlaceHoldsNoSecondCopy) {
+  for (const char* mapped_ranks : {"16", "0"}) {
+    expect_ranks_pass(2, [mapped_ranks](Config config) {
+      setenv("DICTCOMM_MAPPED_RANKS", mapped_ranks, 1);
+      config.max_bytes = kMiB;
+      Communicator comm = Communicator::connect(config);
+      std::vector<std::uint64_t> words(256 * kMiB);
+      std::iota(words.begin(), words.end(), comm.rank());
+      Dict dict{{"w", Tensor::view(words.data(), DType::u64, {words.size()})}};
+      EXPECT_LT(peak_mib_of([&] { comm.broadcast_in_place(dict, 1); }), 128);
+      std::uint64_t expected = 1;
+      EXPECT_TRUE(std::ranges::all_of(words, [&expected](std::uint64_t word) { return word == expected++; }));
+    });
+  }
 }
 
 }  // namespace

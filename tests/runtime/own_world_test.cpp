@@ -149,6 +149,25 @@ TEST(Rules, OneThatNamesNoKeyGivesOneWarning) {
   }
 }
 
+TEST(Limits, OfPersonalPartsApplyToWhatEachRankGivesAndReceives) {
+  expect_ranks_pass(3, [](Config config) {
+    config.max_bytes = config.rank == 2 ? 25'000 : 100'000;
+    Communicator comm = Communicator::connect(config);
+    const Dict part{{"text", std::string(10'000, 'x')}}, large{{"text", std::string(30'000, 'x')}};
+    EXPECT_IDENTICAL(comm.scatter({large, large, part}, 0), comm.rank() == 2 ? part : large);
+    EXPECT_ERROR(comm.scatter({part, part, large}, 0), Errc::limit_exceeded, "on rank 2, the parts for it", "25000");
+    EXPECT_ERROR(comm.scatter({part, part, part}, 2), Errc::limit_exceeded, "rank 2 gives", "25000");
+    EXPECT_ERROR(comm.all_to_all({{}, {}, part}), Errc::limit_exceeded, "on rank 2, the parts for it");
+    const auto drop = [](int /*from*/, const Dict& /*dict*/) {};
+    comm.gather_each(part, 2, drop);
+    EXPECT_ERROR(comm.gather_each(comm.rank() == 1 ? large : part, 2, drop), Errc::limit_exceeded, "rank 1",
+                 "25000 on rank 2");
+    if (comm.rank() == 0) return;
+    EXPECT_ERROR(comm.rank() == 1 ? comm.send(large, 2) : (void)comm.recv(1), Errc::limit_exceeded,
+                 "most of all rank 1", "25000 on rank 2");
+  });
+}
+
 void expect_timeout(Timeout configured, Timeout for_the_call) {
   expect_ranks_pass(3, [&](Config config) {
     config.timeout = configured;

@@ -253,5 +253,24 @@ TEST(ReduceNonFinite, OnlySourcesOfTheResultAreNamed) {
   EXPECT_EQ(result.non_finite_ranks("both"), (Ranks{0, 1}));
 }
 
+TEST(ReduceBits, IntegersAndBoolsKeepTheirType) {
+  NEEDS_RANKS(2);
+  EXPECT_IDENTICAL(reduce(Op::bit_and, {0b1100, 0b1010}), 0b1000);
+  EXPECT_IDENTICAL(reduce(Op::bit_or, {0b1100, kMin}), kMin + 0b1100);
+  EXPECT_IDENTICAL(reduce(Op::bit_xor, {-1, 5}), -6);
+  EXPECT_IDENTICAL(reduce(Op::bit_xor, {true, true}), false);
+  EXPECT_IDENTICAL(reduce(Op::bit_and, {single(DType::u8, 0xf0), single(DType::i8, -1)}), single(DType::i16, 0xf0));
+  EXPECT_IDENTICAL(reduce(Op::bit_or, {several(DType::u64, 0x1p63L), several(DType::u64, 1)}),
+                   several(DType::u64, 0x1p63L + 1));
+  EXPECT_IDENTICAL(reduce(Op::bit_and, {several(DType::i8, -2), several(DType::i8, -3)}), several(DType::i8, -4));
+}
+
+TEST(ReduceBits, FloatsAreRefused) {
+  for (const Value& value : List{0.5, single(DType::f32, 1), several(DType::bf16, 1)}) {
+    EXPECT_ALL_FAIL(world().all_reduce({{"mask", is_last() ? value : Value()}}, {.op = Op::bit_or}),
+                    Errc::invalid_argument, Ranks{last_rank()}, R"("mask")", "bit_or takes only integers and bools");
+  }
+}
+
 }  // namespace
 }  // namespace dictcomm::test

@@ -35,8 +35,8 @@ class InputMaker {
 
  private:
   Op operation() {
-    return shared_.one_of(
-        {Op::sum, Op::sum, Op::mean, Op::mean, Op::mean, Op::min, Op::max, Op::product, Op::any, Op::all});
+    return shared_.one_of({Op::sum, Op::sum, Op::mean, Op::mean, Op::mean, Op::min, Op::max, Op::product, Op::any,
+                           Op::all, Op::bit_and, Op::bit_or, Op::bit_xor});
   }
 
   // In place, rank 0 always contributes, so that no value is left as it was.
@@ -81,6 +81,7 @@ class InputMaker {
   DType pick_dtype(Random& random, Op op, bool complex) const {
     const DType dtype = random.dtype();
     const Format& format = format_of(dtype);
+    if (op >= Op::bit_and) return format.floating() ? DType::i32 : dtype;
     if (format.family == Family::complex) return complex && (op <= Op::mean || op == Op::product) ? dtype : DType::f32;
     if (in_place_ && !format.floating() && op == Op::mean) return DType::bf16;
     return in_place_ && dtype == DType::boolean && op == Op::sum ? DType::u8 : dtype;

@@ -78,6 +78,16 @@ Exact complex_product(const Leaf& leaf, std::size_t index) {
   return index % 2 == 0 ? result.first : result.second;
 }
 
+Exact bitwise_result(const Leaf& leaf, std::size_t index) {
+  Wide bits = leaf.op == Op::bit_and && !leaf.add_zero ? -1 : 0;
+  for (const Share& share : leaf.shares) {
+    if (!share.tensor) continue;
+    const auto x = static_cast<Wide>(component(*share.tensor, index));
+    bits = leaf.op == Op::bit_and ? bits & x : leaf.op == Op::bit_or ? bits | x : bits ^ x;
+  }
+  return static_cast<Exact>(bits);
+}
+
 Exact integer_result(const Leaf& leaf, std::size_t index) {
   Wide sum = 0;
   bool unweighted = true;
@@ -86,6 +96,7 @@ Exact integer_result(const Leaf& leaf, std::size_t index) {
     sum += static_cast<Wide>(component(*share.tensor, index));
     unweighted = unweighted && share.weight == 1;
   }
+  if (leaf.op >= Op::bit_and) return bitwise_result(leaf, index);
   if (leaf.op == Op::sum) return static_cast<Exact>(sum);
   if (leaf.op == Op::mean)
     return unweighted ? static_cast<double>(sum) / leaf.denominator : accumulate<double>(leaf, index);
@@ -126,7 +137,7 @@ DType promote(const std::vector<DType>& dtypes) {
 
 DType result_dtype(Op op, DType input) {
   if (op == Op::any || op == Op::all) return DType::boolean;
-  if (format_of(input).floating() || op == Op::min || op == Op::max) return input;
+  if (format_of(input).floating() || op == Op::min || op == Op::max || op >= Op::bit_and) return input;
   return op == Op::mean ? DType::f64 : DType::i64;
 }
 

@@ -109,5 +109,19 @@ TEST(Traffic, ALargeReductionSendsAboutTwiceItsSize) {
   EXPECT_LE(cost.bytes_sent, kElements * sizeof(float) * 5 / 2);
 }
 
+TEST(Traffic, NoRankReceivesAPartThatIsNotItsOwn) {
+  constexpr std::size_t kHeaders = 1000;
+  for (const std::size_t bytes : {std::size_t{3000}, std::size_t{300'000}}) {
+    const std::vector parts(size(), Dict{{"t", Tensor::from(std::vector<std::uint8_t>(bytes))}});
+    const auto expect_parts = [bytes](const Stats& cost, std::size_t count) {
+      EXPECT_GE(cost.bytes_received, count * bytes);
+      EXPECT_LE(cost.bytes_received, count * (bytes + 200) + kHeaders);
+    };
+    expect_parts(cost_of([&] { (void)world().scatter(parts, 0); }), rank() == 0 ? 0 : 1);
+    expect_parts(cost_of([&] { (void)world().all_to_all(parts); }), last_rank());
+    expect_parts(cost_of([&] { (void)world().gather(parts[0], 0); }), rank() == 0 ? last_rank() : 0);
+  }
+}
+
 }  // namespace
 }  // namespace dictcomm::test

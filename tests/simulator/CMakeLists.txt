@@ -3,7 +3,8 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 # The checks and the serial loop are compiled again here, with the optimiser, as a sweep spends much of its time in them.
 add_executable(dictcomm_simulator
   control_links.cpp data_links.cpp layout.cpp main.cpp network.cpp promises.cpp run.cpp scenario.cpp scheduler.cpp
-  steps.cpp ../runtime/reference.cpp ../support/checks.cpp ../support/elements.cpp ../support/random_values.cpp)
+  steps.cpp transfer_steps.cpp ../runtime/reference.cpp ../support/checks.cpp
+  ../support/elements.cpp ../support/random_values.cpp)
 target_link_libraries(dictcomm_simulator
   PRIVATE dictcomm_options dictcomm_serialization dictcomm_transports dictcomm_runtime Boost::context GTest::gtest)
 target_compile_options(dictcomm_simulator PRIVATE -O1)

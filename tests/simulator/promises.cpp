@@ -14,6 +14,7 @@ using Kind = Fault::Kind;
 constexpr auto kLongestCall = kTimeout + 3s;
 // A death is no matter of timeouts. The roll call takes a second at most.
 constexpr auto kLongestToHearOfDeath = 1500ms;
+constexpr auto kLongestToFindDeadlock = 1s;
 
 bool is_same(const Error& a, const Error& b) {
   return a.code() == b.code() && a.ranks() == b.ranks() && std::string_view(a.what()) == b.what();
@@ -37,6 +38,10 @@ class Checks {
     if (outcome_.ended == kNever) return "never ends";
     if (outcome_.ended - outcome_.began > kLongestCall + stalled_for_) return "ends long after its deadline";
     if (!is_first_fatal_error()) return "";
+    if (is_due_deadlock()) {
+      const bool is_slow = fault_.kind == Kind::none && outcome_.ended - outcome_.began > kLongestToFindDeadlock;
+      return is_slow ? "is slow to find a deadlock" : "";
+    }
     // Ranks that wait for each other would end by a timeout too.
     const bool is_before_fault = record_.struck != kNever ? outcome_.ended < record_.struck : step_ < fault_.step;
     if (fault_.is_harmless() || is_before_fault) return "fails for no reason with " + quote(*outcome_.error);
@@ -66,12 +71,17 @@ class Checks {
   }
 
   std::string right_blame() const {
-    if (!is_first_fatal_error() || fault_.is_harmless() || is_fair(*outcome_.error)) return "";
+    if (!is_first_fatal_error() || fault_.is_harmless() || is_due_deadlock() || is_fair(*outcome_.error)) return "";
     return "throws " + quote(*outcome_.error);
   }
 
  private:
   bool is_first_fatal_error() const { return outcome_.is_fatal() && (previous_ == nullptr || !previous_->is_fatal()); }
+
+  bool is_due_deadlock() const {
+    return scenario_.steps[step_].is_deadlock && outcome_.error->code() == Errc::timeout &&
+           std::string_view(outcome_.error->what()).find("wait for each other") != std::string_view::npos;
+  }
 
   bool is_fair(const Error& error) const {
     const Errc code = error.code();
@@ -109,6 +119,9 @@ std::vector<std::string> broken_promises(const Scenario& scenario, const Record&
   std::vector<std::string> broken = record.breaches;
   std::size_t first_fatal_step = SIZE_MAX;
   for (std::size_t step = 0; step < scenario.steps.size(); ++step) {
+    if (*scenario.steps[step].has_used_a_wrong_value)
+      broken.push_back(fmt::format("the right answer, to the bit: step {} ({}) gave out a wrong value", step,
+                                   scenario.steps[step].name));
     const Outcome* first_refusal = nullptr;
     for (const std::vector<Outcome>& outcomes : record.outcomes) {
       if (step >= outcomes.size() || !outcomes[step].error) continue;

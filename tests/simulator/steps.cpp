@@ -52,6 +52,12 @@ std::vector<Errc> codes_named(const List& names) {
   return codes;
 }
 
+std::vector<Dict> as_dicts(const List& values) {
+  std::vector<Dict> dicts;
+  for (const Value& value : values) dicts.push_back(value.as<Dict>());
+  return dicts;
+}
+
 List as_list(std::vector<Dict> dicts) { return {std::move_iterator(dicts.begin()), std::move_iterator(dicts.end())}; }
 
 }  // namespace
@@ -67,7 +73,9 @@ Step StepMaker::any() {
   if (choice == 2 && size_ > 1) return bad_value();
   if (choice == 3 && size_ > 1) return join();
   if (choice == 4) return split();
-  return any_call(choice < 14 ? random_.below(kCalls) : 0);
+  if (choice < 8 && size_ > 1) return transfers();
+  if (choice == 8 && size_ > 1) return random_.one_in(2) ? crossed_transfers() : deadlock();
+  return any_call(choice < 20 ? random_.below(kCalls) : 0);
 }
 
 Step StepMaker::any_call(int choice) {
@@ -79,6 +87,9 @@ Step StepMaker::any_call(int choice) {
     case 3: return broadcast();
     case 4: return broadcast_in_place();
     case 5: return all_gather_object();
+    case 6: return scatter();
+    case 7: return all_to_all();
+    case 8: return gather_each();
     default: return barrier();
   }
   // clang-format on
@@ -175,6 +186,42 @@ Step StepMaker::all_gather_object() {
     return List(all.begin(), all.end());
   };
   return {"all_gather_object", run, std::vector<Value>(size_, numbers)};
+}
+
+Step StepMaker::scatter() {
+  const List dicts = any_dicts();
+  const int root = random_.below(size_);
+  return {fmt::format("scatter from {}", root), [=](Communicator& comm) { return comm.scatter(as_dicts(dicts), root); },
+          dicts};
+}
+
+Step StepMaker::all_to_all() {
+  std::vector<std::vector<Dict>> parts;
+  std::vector<Value> results(size_, List());
+  for (int from = 0; from < size_; ++from) {
+    parts.push_back(as_dicts(any_dicts()));
+    for (int to = 0; to < size_; ++to) results[to].as<List>().emplace_back(parts[from][to]);
+  }
+  return {"all_to_all", [parts](Communicator& comm) { return as_list(comm.all_to_all(parts[comm.rank()])); }, results};
+}
+
+Step StepMaker::gather_each() {
+  const List dicts = any_dicts();
+  const int root = random_.below(size_);
+  const auto has_taken_garbage = std::make_shared<bool>();
+  const auto run = [=](Communicator& comm) {
+    List taken;
+    comm.gather_each(dicts[comm.rank()].as<Dict>(), root, [&](int from, Dict dict) {
+      // A part that has been taken is used, even if the call then fails.
+      if (!(dict == dicts[from].as<Dict>())) *has_taken_garbage = true;
+      taken.emplace_back(std::move(dict));
+    });
+    return taken;
+  };
+  Step step{fmt::format("gather_each to {}", root), run, std::vector<Value>(size_, List())};
+  step.has_used_a_wrong_value = has_taken_garbage;
+  step.results[root] = dicts;
+  return step;
 }
 
 Step StepMaker::barrier() {

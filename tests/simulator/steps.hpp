@@ -16,6 +16,9 @@ struct Step {
   std::function<Value(Communicator&)> run;
   std::vector<Value> results{};  ///< by rank
   std::vector<Errc> errors{};    ///< if there are any, all ranks must throw the same one of them instead
+  bool is_deadlock = false;      ///< all ranks must throw a fatal error that says so, long before the timeout
+  /// Set by a rank that gets a wrong value in a step which may yet throw.
+  std::shared_ptr<bool> has_used_a_wrong_value = std::make_shared<bool>();
 };
 
 /// Makes the steps of one job. To test another call, add a method here and a line to any_call() or any().
@@ -36,7 +39,7 @@ class StepMaker {
   Step barrier();
 
  private:
-  static constexpr int kCalls = 7;
+  static constexpr int kCalls = 10;
 
   Step any_call(int choice);
   Step all_gather();
@@ -44,6 +47,12 @@ class StepMaker {
   Step broadcast();
   Step broadcast_in_place();
   Step all_gather_object();
+  Step scatter();
+  Step all_to_all();
+  Step gather_each();
+  Step transfers();
+  Step crossed_transfers();
+  Step deadlock();
   Step different_calls();
   Step bad_value();
   Step join();

@@ -16,6 +16,7 @@ constexpr auto kQueryPause = 200ms;  // one query serves all ranks that ask at a
 constexpr auto kSameMoment = 40ms;
 constexpr auto kLongestRollCall = 1s;  // a stopped rank never answers
 constexpr auto kRollCallDial = 300ms;
+constexpr auto kWatchDial = 100ms;
 
 }  // namespace
 
@@ -43,14 +44,17 @@ bool FailureDetector::has_withdrawal() {
   return withdrawn_ <= entered_ && has_failure();
 }
 
-void FailureDetector::say_goodbye() noexcept {
-  leave(Error(Errc::peer_failed, names_({rank_}) + " has exited or closed its communicator, without making this call",
-              {rank_}));
+Error FailureDetector::goodbye() const {
+  return {
+      Errc::peer_failed, names_({rank_}) + " has exited or closed its communicator, without making this call", {rank_}};
 }
+
+void FailureDetector::say_goodbye() noexcept { leave(goodbye()); }
 
 void FailureDetector::announce_leaving(Lock& lock, const Error& why) {
   await_roll_call(lock);
-  spread(Notice{completed_, why.code(), why.ranks(), why.what()});
+  const bool is_clean = entered_ == completed_ && std::string_view(why.what()) == goodbye().what();
+  spread(Notice{completed_ + (is_clean ? 1 : 0), why.code(), why.ranks(), why.what()});
   if (entered_ > completed_) spread(control::Withdrawal{entered_});
   flood(control::Farewell{});
   has_left_ = true;
@@ -68,6 +72,32 @@ std::vector<std::optional<Status>> FailureDetector::statuses(Time asked) const {
     if (rank != rank_ && answer.time >= asked) fresh[rank] = answer.status;
   }
   return fresh;
+}
+
+bool FailureDetector::watch(int peer) {
+  Lock held = lock();
+  if (has_left_ || has_link_to(peer) || gone_.contains(peer)) return true;
+  const Reply reply = dial(held, peer, kWatchDial);
+  if (reply == Reply::gone) gone_.insert(peer);
+  return reply != Reply::none;
+}
+
+bool FailureDetector::has_gone(int peer) const {
+  const Lock held = lock();
+  return gone_.contains(peer);
+}
+
+void FailureDetector::announce(control::Wait wait) {
+  const Lock held = lock();
+  const auto last = waits_.find(rank_);
+  wait.rank = rank_;
+  wait.serial = last != waits_.end() ? last->second.serial + 1 : 0;
+  spread(wait);
+}
+
+std::map<int, control::Wait> FailureDetector::waits() const {
+  const Lock held = lock();
+  return waits_;
 }
 
 void FailureDetector::call_roll() {
@@ -115,9 +145,12 @@ bool FailureDetector::hear(int neighbour, const Message& message) {
     spread(*status);
   } else if (const auto* withdrawal = std::get_if<control::Withdrawal>(&message)) {
     spread(*withdrawal);
+  } else if (const auto* wait = std::get_if<control::Wait>(&message)) {
+    spread(*wait);
   } else if (std::holds_alternative<control::Query>(message)) {
     spread_query();
   } else if (std::holds_alternative<control::Farewell>(message)) {
+    gone_.insert(neighbour);
     if (!roll_.deaths().empty()) end_roll_call();  // it left before it had heard, and will never answer
     return false;
   }
@@ -128,6 +161,7 @@ std::vector<Message> FailureDetector::news() const {
   std::vector<Message> messages(notices_.begin(), notices_.end());
   for (const auto& [rank, fate] : roll_.deaths()) messages.emplace_back(control::Death{rank, fate});
   if (roll_.count() != 0) messages.emplace_back(control::Roll{roll_.count()});
+  for (const auto& [rank, wait] : waits_) messages.emplace_back(wait);
   if (has_left_) messages.emplace_back(control::Farewell{});
   return messages;
 }
@@ -165,12 +199,20 @@ void FailureDetector::spread(const control::Withdrawal& withdrawal) {
   flood(withdrawal);
 }
 
+void FailureDetector::spread(const control::Wait& wait) {
+  const auto known = waits_.find(wait.rank);
+  if (known != waits_.end() && known->second.serial >= wait.serial) return;
+  waits_[wait.rank] = wait;
+  ++waits_heard_;
+  flood(wait);
+}
+
 void FailureDetector::spread_query() {
   if (clock_.now() - queried_ < kQueryPause) return;
   queried_ = clock_.now();
   flood(control::Query{});
   const auto last = answers_.find(rank_);
-  spread(Status{rank_, last != answers_.end() ? last->second.status.serial + 1 : 0, entered_, waiting_});
+  spread(Status{rank_, last != answers_.end() ? last->second.status.serial + 1 : 0, entered_ / 2, waiting_});
 }
 
 void FailureDetector::flood(const Message& message) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include <dictcomm/bytes.hpp>
@@ -46,9 +47,12 @@ class FailureDetector {
   /// the groups do not fail together. Throws `bootstrap`, or the error of a rank that is already gone.
   virtual std::unique_ptr<FailureDetector> branch(const Roster& roster) const = 0;
 
-  // Calls are numbered from 1, and connecting is the first.
-  void enter(std::uint64_t call) { entered_.store(call, std::memory_order_relaxed); }
-  void complete(std::uint64_t call) { completed_.store(call, std::memory_order_relaxed); }
+  // Collectives are numbered from 1, and connecting is the first.
+  void enter(std::uint64_t call) { entered_.store(2 * call, std::memory_order_relaxed); }
+  void complete(std::uint64_t call) { completed_.store(2 * call, std::memory_order_relaxed); }
+  // A send or a recv has no such number. A third rank's failure fails it, but not one's goodbye.
+  void enter_transfer() { entered_.store(completed_ + 1, std::memory_order_relaxed); }
+  void complete_transfer() { entered_.store(completed_, std::memory_order_relaxed); }
   void set_waiting(bool waiting) { waiting_.store(waiting, std::memory_order_relaxed); }
 
   /// Whether the current call can no longer be counted on to finish, and the first reason why.
@@ -71,6 +75,19 @@ class FailureDetector {
   /// rank's.
   void ask();
   std::vector<std::optional<control::Status>> statuses(Time asked) const;
+
+  /// Gets a link to the peer, so that its end is heard of whoever else has left. It may block for a moment, and tells
+  /// whether it need not be tried again.
+  bool watch(int peer);
+  /// Whether a neighbour or a watched rank has said farewell, or listens no more.
+  bool has_gone(int peer) const;
+
+  /// Tells all ranks whom this one waits for. It sets the rank and the serial.
+  void announce(control::Wait wait);
+  /// Grows whenever waits() changes.
+  std::uint64_t waits_heard() const { return waits_heard_; }
+  /// The latest of each rank that has announced one.
+  std::map<int, control::Wait> waits() const;
 
  protected:
   using Lock = std::unique_lock<std::mutex>;
@@ -121,23 +138,28 @@ class FailureDetector {
   void end_roll_call();
   void spread(const control::Status& status);
   void spread(const control::Withdrawal& withdrawal);
+  void spread(const control::Wait& wait);
   void spread_query();
+  Error goodbye() const;
   void flood(const control::Message& message);
 
   const int rank_;
   const RankNames names_;
   TimeSource& clock_;
   std::mutex& mutex_;
-  std::atomic<std::uint64_t> entered_ = 1;
-  std::atomic<std::uint64_t> completed_ = 0;
+  std::atomic<control::Position> entered_ = 2;
+  std::atomic<control::Position> completed_ = 0;
   std::atomic<bool> waiting_ = false;
-  std::atomic<std::uint64_t> last_possible_ = UINT64_MAX;
+  std::atomic<control::Position> last_possible_ = UINT64_MAX;
+  std::atomic<std::uint64_t> waits_heard_ = 0;
 
   bool is_linked_ = false;
   bool has_left_ = false;
-  std::vector<control::Notice> notices_;  // in the order heard; each allows fewer calls than the one before
-  std::uint64_t withdrawn_ = UINT64_MAX;  // the first call that a rank has given up
+  std::vector<control::Notice> notices_;      // in the order heard; each allows fewer calls than the one before
+  control::Position withdrawn_ = UINT64_MAX;  // the first call that a rank has given up
   std::map<int, Answer> answers_;
+  std::map<int, control::Wait> waits_;
+  std::set<int> gone_;
   Time queried_{};
   control::RollCall roll_;
   Time first_death_{};

@@ -18,6 +18,14 @@ Notice get_notice(ByteReader& reader, int world_size) {
   return notice;
 }
 
+Wait get_wait(ByteReader& reader, int world_size) {
+  Wait wait{get_rank(reader, world_size),   reader.get_count(),
+            get_rank(reader, world_size),   reader.get_count(),
+            std::string(reader.get_text()), {}};
+  while (reader.left() != 0) wait.transfers.insert({get_rank(reader, world_size), reader.get_count()});
+  return wait;
+}
+
 }  // namespace
 
 // The kind on the envelope is the position in Message.
@@ -44,6 +52,16 @@ void write_message(const Message& message, ByteWriter& out) {
     body.put_text(std::string_view(death->fate).substr(0, kLongestReason));
   } else if (const auto* roll = std::get_if<Roll>(&message)) {
     body.put_count(roll->count - 1);
+  } else if (const auto* wait = std::get_if<Wait>(&message)) {
+    body.put_count(wait->rank);
+    body.put_count(wait->serial);
+    body.put_count(wait->peer);
+    body.put_count(wait->collectives);
+    body.put_text(std::string_view(wait->title).substr(0, kLongestReason));
+    for (const auto& [peer, count] : wait->transfers) {
+      body.put_count(peer);
+      body.put_count(count);
+    }
   }
   rendezvous::write_envelope({static_cast<std::uint16_t>(message.index()), body.view()}, out);
 }
@@ -63,6 +81,7 @@ std::optional<Message> take_message(ByteView& bytes, int world_size) {
     case 6: return Withdrawal{body.get_count()};
     case 7: return Death{get_rank(body, world_size), std::string(body.get_text())};
     case 8: return Roll{get_rank(body, world_size) + 1};
+    case 9: return get_wait(body, world_size);
     default: throw_corrupt("a control message is of no known kind");
   }
   // clang-format on

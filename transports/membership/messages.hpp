@@ -2,6 +2,7 @@
 // What ranks tell each other beside the data, and its encoding. Nothing here does I/O.
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -27,9 +28,14 @@ struct Welcome {};
 /// The sender is leaving, and has said why.
 struct Farewell {};
 
-/// Every call after `completed` must fail with this error. A clean goodbye is one too, as no later call could finish.
+/// A point in a rank's sequence of calls: twice a collective's number, and one more for the sends and receives that
+/// follow it.
+using Position = std::uint64_t;
+
+/// Every call after `completed` must fail with this error. A clean goodbye is one too, as no later collective could
+/// finish.
 struct Notice {
-  std::uint64_t completed;
+  Position completed;
   Errc code;
   std::vector<int> ranks;
   std::string reason;
@@ -40,13 +46,13 @@ struct Query {};
 struct Status {
   int rank;
   std::uint64_t serial;   ///< counts that rank's statuses, so that each is passed on once
-  std::uint64_t entered;  ///< its latest call
-  bool is_waiting;        ///< in that call, for other ranks
+  std::uint64_t entered;  ///< its latest collective
+  bool is_waiting;        ///< in a call, for other ranks
 };
 
 /// Some rank has given up in the middle of this call, so the memory that it was sending from is its program's again.
 struct Withdrawal {
-  std::uint64_t call;
+  Position call;
 };
 
 /// A rank has gone without a word, so every call must fail.
@@ -59,7 +65,17 @@ struct Roll {
   int count;
 };
 
-using Message = std::variant<Hello, Welcome, Farewell, Notice, Query, Status, Withdrawal, Death, Roll>;
+/// A rank has been in a send or a recv for a while. That may have ended since.
+struct Wait {
+  int rank;
+  std::uint64_t serial;  ///< counts that rank's waits, so that each is passed on once
+  int peer;
+  std::uint64_t collectives;               ///< that it has made
+  std::string title;                       ///< of the call
+  std::map<int, std::uint64_t> transfers;  ///< its sends and receives with each rank, this one included
+};
+
+using Message = std::variant<Hello, Welcome, Farewell, Notice, Query, Status, Withdrawal, Death, Roll, Wait>;
 
 void write_message(const Message& message, ByteWriter& out);
 /// Takes one message off the front, or nothing if it is not all there yet. Throws an Error for anything else.

@@ -44,8 +44,8 @@ bool find_sources(const Outcome& outcome, std::span<double> reals, const Leaves&
   const Outcome::Row& row = outcome.rows[field];
   const Op op = row.form().op();
   if (!is_exact(row)) return write_total({false, {0, total.reals[field]}}, target.dtype, target.elements);
-  Int128 exact = op >= Op::any ? Int128{total.reals[field] != 0} : total.exacts[total.plan->fields[field].exact];
-  if (row.adds_zero && op < Op::any) exact = combine(op, exact, Int128{0});
+  Int128 exact = is_logical(op) ? Int128{total.reals[field] != 0} : total.exacts[total.plan->fields[field].exact];
+  if (row.adds_zero && !is_logical(op)) exact = combine(op, exact, Int128{0});
   if (op == Op::mean)
     return write_total({false, {0, divide(exact, total.weight_of(field))}}, target.dtype, target.elements);
   // In place, all ranks check against every rank's dtype, so that they fail together.

@@ -24,7 +24,7 @@ constexpr double kLargestWeight = 1e100;
 constexpr double kSmallestF32Weight = 1e-12;
 constexpr double kLargestF32Weight = 1e12;
 
-bool is_known(Op op) { return op >= Op::sum && op <= Op::all; }
+bool is_known(Op op) { return op >= Op::sum && op <= kLastOp; }
 
 [[noreturn]] void refuse_choice(Op op, double weight, const Path* rule) {
   const std::string where = rule != nullptr ? " for " + describe(*rule) : "";
@@ -396,6 +396,10 @@ Form Flattener::form_of(const Step& step, const Value& value) const {
   if (inner->kind() == Kind::string || inner->kind() == Kind::bytes)
     refuse(Errc::invalid_argument, &value, "is " + describe(value) + ", which cannot be reduced; gather it instead");
   form.head = head_for(*inner, step.op, inner != &value);
+  if (form.has_elements() && is_bitwise(step.op) && !is_integral(form.dtype())) {
+    refuse(Errc::invalid_argument, &value,
+           fmt::format("is {}, and {} takes only integers and bools", describe(value), name(step.op)));
+  }
   form.extent = inner->kind() == Kind::list ? inner->as<List>().size() : is_scalar(*inner) ? 1 : 0;
   if (inner->kind() != Kind::tensor) return form;
   form.extent = inner->as<Tensor>().numel();

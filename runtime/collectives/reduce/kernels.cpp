@@ -62,6 +62,11 @@ template <class W>
 auto combine_kernel(Op op) {
   if (op == Op::sum || op == Op::mean) return Clones<combine_loop<Op::sum, W>>::best();
   if (op == Op::product) return Clones<combine_loop<Op::product, W>>::best();
+  if constexpr (kHasBitwiseOps<W>) {
+    if (op == Op::bit_and) return Clones<combine_loop<Op::bit_and, W>>::best();
+    if (op == Op::bit_or) return Clones<combine_loop<Op::bit_or, W>>::best();
+    if (op == Op::bit_xor) return Clones<combine_loop<Op::bit_xor, W>>::best();
+  }
   if (op == Op::min || op == Op::all) return Clones<combine_loop<Op::min, W>>::best();
   return Clones<combine_loop<Op::max, W>>::best();
 }
@@ -106,7 +111,7 @@ Kernels make_kernels(const Recipe& recipe) {
 
 const Kernels& kernels_for(const Recipe& recipe) {
   // Of an input and an operation, there are at most two wide types and two outputs.
-  constexpr std::size_t kOps = static_cast<std::size_t>(Op::all) + 1;
+  constexpr std::size_t kOps = static_cast<std::size_t>(kLastOp) + 1;
   const auto position = [](const Recipe& of) {
     return ((static_cast<std::size_t>(of.input) * kOps + static_cast<std::size_t>(of.op)) * 2 +
             (of.wide == Wide::f64 ? 1 : 0)) *

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/arithmetic.hpp"
 #include "serialization/frame.hpp"
 #include "serialization/tensor_access.hpp"
 
@@ -29,9 +30,10 @@ Form read_form(ByteReader& reader) {
   while (reader.left() != 0) form.tags.emplace_back(reader.get_text());
 
   const bool is_ordered = form.op() != Op::sum && form.op() != Op::mean && form.op() != Op::product;
-  if (form.category() > Category::tied || form.op() > Op::all || form.head.dtype_code >= kDTypeCount ||
+  if (form.category() > Category::tied || form.op() > kLastOp || form.head.dtype_code >= kDTypeCount ||
       (form.has_elements() && element_count(shape) != form.extent) ||
       (form.category() == Category::number && form.extent != 1) ||
+      (form.has_elements() && is_bitwise(form.op()) && !is_integral(form.dtype())) ||
       (is_complex(form.dtype()) && (is_ordered || form.category() == Category::number))) {
     throw_corrupt("a key was announced with an impossible type");
   }

@@ -38,9 +38,9 @@ DType promote(std::uint32_t dtypes) {
 }
 
 DType result_dtype(Op op, std::uint32_t dtypes) {
-  if (op >= Op::any) return DType::boolean;
+  if (is_logical(op)) return DType::boolean;
   const DType dtype = promote(dtypes);
-  if (!is_integral(dtype) || op == Op::min || op == Op::max) return dtype;
+  if (!is_integral(dtype) || keeps_range(op)) return dtype;
   return op == Op::mean ? DType::f64 : DType::i64;
 }
 

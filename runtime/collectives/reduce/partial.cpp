@@ -73,8 +73,8 @@ void add_bitmap(ByteWriter& out, const Plan& plan, const Leaves& leaves, Has has
 void fill_identities(const Plan& plan, double* reals, Int128* exacts) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   constexpr Int128 kBeyond = Int128{1} << 64;
-  constexpr double kReals[] = {-0.0, -0.0, kInfinity, -kInfinity, 1, 0, 1};  // by Op
-  constexpr Int128 kExacts[] = {0, 0, kBeyond, -kBeyond, 1, 0, 1};
+  constexpr double kReals[] = {-0.0, -0.0, kInfinity, -kInfinity, 1, 0, 1, 0, 0, 0};  // by Op
+  constexpr Int128 kExacts[] = {0, 0, kBeyond, -kBeyond, 1, 0, 1, -1, 0, 0};
   for (const Plan::Column& column : plan.columns)
     std::fill(reals + column.begin, reals + column.end, kReals[static_cast<int>(column.op)]);
   for (const std::uint32_t field : plan.exacts) *exacts++ = kExacts[plan.fields[field].slot->form.head.op_code];
@@ -91,8 +91,8 @@ inline void pack_number(const Plan& plan, const Leaf& leaf, std::uint32_t field,
   const Scalar number = form.is_tensor() || form.dtype() != DType::i64
                             ? read_scalar(form.dtype(), leaf.data())
                             : Scalar{leaf.bits, static_cast<double>(leaf.bits)};
-  reals[field] = form.op() < Op::any ? number.real : number.real != 0 ? 1 : 0;
-  if (is_integral(form.dtype()) && form.op() < Op::any) exacts[plan.fields[field].exact] = number.exact;
+  reals[field] = !is_logical(form.op()) ? number.real : number.real != 0 ? 1 : 0;
+  if (is_integral(form.dtype()) && !is_logical(form.op())) exacts[plan.fields[field].exact] = number.exact;
 }
 
 /// With `all_count`, no leaf is skipped or weightless.

@@ -112,7 +112,7 @@ void Plan::find_fields(KeyTable& table) {
     if (!field.slot->form.is_value()) field.slot = slot;
     if (field.slot != slot) field.conflict = std::max(field.conflict, conflict_between(field.slot->form, form));
     has_conflict |= field.conflict != Conflict::none;
-    if (form.category() == Category::number && is_integral(form.dtype()) && form.op() < Op::any) field.exact = 0;
+    if (form.category() == Category::number && is_integral(form.dtype()) && !is_logical(form.op())) field.exact = 0;
   }
 }
 
@@ -134,7 +134,8 @@ void Plan::lay_out() {
     Field& field = fields[numbers];
     const Op op = field.slot->form.op();
     if (columns.empty() || columns.back().op != op) {
-      const Op on_reals = op == Op::any ? Op::max : op == Op::all ? Op::min : op;  // whose reals are 0 and 1
+      // The reals of a logical operation are 0 and 1, and those of a bitwise one are not used.
+      const Op on_reals = op == Op::all ? Op::min : op >= Op::any ? Op::max : op;
       columns.push_back({op, numbers, numbers, &kernels_for(recipe_for(DType::f64, on_reals, false, false))});
     }
     ++columns.back().end;

@@ -14,13 +14,17 @@ nanobind_add_module(dictcomm_python NOMINSIZE NB_SUPPRESS_WARNINGS
   native/allocator.cpp
   native/arrays.cpp
   native/calls.cpp
+  native/exchanges.cpp
+  native/kept_dicts.cpp
   native/local.cpp
   native/module.cpp
   native/objects.cpp
   native/options.cpp
   native/pack.cpp
+  native/running.cpp
   native/session.cpp
-  native/kept_dicts.cpp
+  native/stream_reader.cpp
+  native/stream_writer.cpp
   native/unpack.cpp)
 target_link_libraries(dictcomm_python PRIVATE dictcomm dictcomm_options)
 target_include_directories(dictcomm_python SYSTEM PRIVATE
@@ -50,4 +54,9 @@ else()
   foreach(module IN LISTS modules)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${module} ${CMAKE_CURRENT_BINARY_DIR}/${module} SYMBOLIC)
   endforeach()
+  # What pip would install for DICTCOMM_PATCH_TORCH.
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/_dictcomm_autoload ${CMAKE_CURRENT_BINARY_DIR}/_dictcomm_autoload SYMBOLIC)
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/dictcomm.dist-info/METADATA "Name: dictcomm\nVersion: ${PROJECT_VERSION}\n")
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/dictcomm.dist-info/entry_points.txt
+    "[torch.backends]\ndictcomm = _dictcomm_autoload:run\n")
 endif()

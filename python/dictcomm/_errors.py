@@ -1,6 +1,9 @@
 """One exception class for each of the library's error codes."""
 
 import builtins
+import inspect
+import os
+import warnings
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -103,6 +106,14 @@ for _class in (Error, *_CLASSES.values()):
 
 def make(code: str, message: str, ranks: list[int]) -> Error:
     return _CLASSES[code](message, ranks)
+
+
+def warn(text: str, category: type[Warning]) -> None:
+    """Points to the line that has called this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, stacklevel=level)
 
 
 def describe(exception: BaseException) -> str:

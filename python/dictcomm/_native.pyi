@@ -1,9 +1,9 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, SupportsFloat, TypeVar, overload
 
 from typing_extensions import Buffer, Self, TypedDict, Unpack
 
-from ._types import Key, Missing, NonFinite, Op, Path, Place, Reduced, Rule, Seconds, Stats
+from ._types import AsTorch, Key, Missing, NonFinite, Op, Path, Place, Reduced, Rule, Seconds, Stats
 
 _T = TypeVar("_T")
 
@@ -16,7 +16,7 @@ class _CallOptions(TypedDict, total=False):
 
 class _GatherOptions(_CallOptions, total=False):
     place: Place
-    allow_pickle: bool
+    allow_pickle: bool | AsTorch
 
 class _ReduceOptions(_CallOptions, total=False):
     op: Op
@@ -61,6 +61,17 @@ class Communicator:
     def all_gather(self, value: _T, **options: Unpack[_GatherOptions]) -> list[_T]: ...
     def all_gather_async(self, value: _T, **options: Unpack[_GatherOptions]) -> Future[list[_T]]: ...
     def gather(self, value: _T, root: int = 0, **options: Unpack[_GatherOptions]) -> list[_T]: ...
+    def gather_each(
+        self,
+        value: _T,
+        root: int = 0,
+        take: Callable[[int, _T], object] | None = None,
+        **options: Unpack[_GatherOptions],
+    ) -> None: ...
+    def scatter(self, parts: Sequence[object] | None, root: int = 0, **options: Unpack[_GatherOptions]) -> Any: ...
+    def all_to_all(self, parts: Sequence[_T], **options: Unpack[_GatherOptions]) -> list[_T]: ...
+    def send(self, value: object, to: int, **options: Unpack[_GatherOptions]) -> None: ...
+    def recv(self, source: int, **options: Unpack[_GatherOptions]) -> Any: ...
     def broadcast(self, value: object, root: int = 0, **options: Unpack[_GatherOptions]) -> Any: ...
     def broadcast_in_place(self, value: object, root: int = 0, **options: Unpack[_CallOptions]) -> None: ...
     def agree(self, value: object, **options: Unpack[_CallOptions]) -> Schema: ...

@@ -1,8 +1,5 @@
 """Why a torch tensor cannot be read where it lies. Nothing here imports torch or touches a tensor's elements."""
 
-import copyreg
-import io
-import pickle
 import sys
 from typing import Any
 
@@ -25,7 +22,11 @@ def _is_a(tensor: Any, *names: str) -> bool:
     return any(cls.__name__ in names and cls.__module__.startswith("torch.") for cls in type(tensor).__mro__)
 
 
-def _is_transformed(tensor: Any) -> bool:
+def _is_wrapper(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def is_transformed(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     return bool(
         _is_a(tensor, "FunctionalTensor")
@@ -46,8 +47,7 @@ def short_storage(value: Any) -> str | None:
         held = value.untyped_storage().nbytes()
     except (RuntimeError, ValueError):  # it has no storage, or no shape
         return None
-    is_wrapper = type(value).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
-    if held >= needed or is_wrapper:
+    if held >= needed or _is_wrapper(value):
         return None
     return (
         f"whose storage has {held} bytes of the {needed} that it needs, as when FSDP has freed it; "
@@ -66,7 +66,7 @@ def obstacle(tensor: Any) -> str:
         return "which has no elements yet; run a forward pass first"
     if _is_a(tensor, "FakeTensor") or tensor.is_meta:
         return "which has no data; send a real tensor, or its shape"
-    if _is_transformed(tensor):
+    if is_transformed(tensor):
         return "which belongs to vmap, grad or functionalize; make the call outside that transform"
     if tensor.is_nested:
         return "which is nested; send the list that unbind() gives"
@@ -88,20 +88,14 @@ def obstacle(tensor: Any) -> str:
     return "which has no aligned memory of its own; call clone() first"
 
 
-def pickled(value: object) -> bytes:
-    """pickle.dumps, but for a tensor inside whose storage is too short: that would load with arbitrary elements."""
-    if not hasattr(torch := sys.modules.get("torch"), "Tensor"):
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    assert torch is not None
-    custom = copyreg.dispatch_table.get(torch.Tensor)
-
-    def reduce(tensor: Any) -> Any:
-        if why := short_storage(tensor):
-            raise ValueError(f"it holds a tensor {why}")
-        return custom(tensor) if custom else tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce}
-    pickler.dump(value)
-    return file.getvalue()
+def plain_view(tensor: Any) -> Any:
+    """The same memory as a torch.Tensor, for a subclass that holds its own elements; otherwise None."""
+    torch = sys.modules["torch"]
+    if is_plain_tensor(tensor) or _is_wrapper(tensor) or _is_a(tensor, "UninitializedTensorMixin"):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        return (
+            None
+            if tensor.is_nested or tensor.layout != torch.strided
+            else torch.Tensor.as_subclass(tensor, torch.Tensor)
+        )

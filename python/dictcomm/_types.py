@@ -1,5 +1,6 @@
 """Options and results that are plain Python."""
 
+import enum
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, SupportsIndex, TypeAlias
@@ -7,13 +8,20 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, SupportsIndex, Ty
 if TYPE_CHECKING:
     from ._native import Contributions
 
-Op: TypeAlias = Literal["sum", "mean", "min", "max", "product", "any", "all"]
+Op: TypeAlias = Literal["sum", "mean", "min", "max", "product", "any", "all", "bit_and", "bit_or", "bit_xor"]
 Missing: TypeAlias = Literal["skip", "zero", "error"]
 NonFinite: TypeAlias = Literal["propagate", "skip", "error"]
 Place: TypeAlias = Literal["as_sent", "host", "device"]
 Seconds: TypeAlias = float | timedelta
 Key: TypeAlias = str | SupportsIndex
 Path: TypeAlias = Key | tuple[Key, ...]
+
+
+class AsTorch(enum.Enum):
+    """What the patch gives as `allow_pickle`, so that values also keep what they do with torch."""
+
+    WITH_PICKLE = True
+    STRICT = False
 
 
 @dataclass(frozen=True, kw_only=True)

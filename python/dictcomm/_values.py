@@ -1,154 +1,79 @@
-"""The types that the native module does not know: each travels as a tag and a state made of simpler values.
-
-Stored frames hold these tags and states, so they never change.
-"""
+"""Chooses the Codec for a value or a tag that the native module does not know, and says why there is none."""
 
 import dataclasses
 import enum
-import math
-import pickle
-import sys
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
-from numpy.typing import NDArray
 
+from . import _classes, _numpy, _pickling, _standard, _torch_values
+from ._codec import Codec, Unfit, expect, name_of
 from ._errors import InvalidArgumentError, describe
-from ._tensors import is_plain_tensor, is_tensor, obstacle, pickled, short_storage
+from ._tensors import is_plain_tensor, is_tensor, obstacle, plain_view, short_storage
+from ._torch_values import has_more_than_elements as has_more_than_elements
 from ._types import Reduced
 
 T = TypeVar("T")
 
 SEND, REDUCE, IN_PLACE, MODEL, OUTLINE, JOIN, KEEP = range(7)  # the native module's Purpose
 
-
-class Unfit(Exception):
-    """Why a value cannot be converted, as a predicate. The native module puts the path in front."""
-
-
-class _Codec(NamedTuple):
-    tag: str
-    to_state: Callable[[Any], Any]
-    from_state: Callable[[Any], Any]
+_NATIVE = (type(None), bool, float, str, bytes, list, tuple, dict, np.ndarray)
+_REGISTERED_TAG = "class:"
+_REGISTERED: dict[type, Codec] = {}
+_PLAIN_DICT = Codec("", dict, dict)
 
 
-def _name(cls: type) -> str:
-    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__  # as a spawned process calls it
-    return cls.__qualname__ if module == "builtins" else f"{module}.{cls.__qualname__}"
+def _is_value_type(cls: type) -> bool:
+    """Such a class is a value too, as np.float32 is for a dtype, or as a defaultdict's factory."""
+    is_known = cls in _NATIVE or cls in _standard.BY_TYPE or cls is defaultdict or issubclass(cls, np.generic)
+    is_known = (
+        is_known or name_of(cls) == "torch.Tensor" or bool(_torch_values.codec_of_type(cls) or _classes.codec_of(cls))
+    )
+    return is_known and _classes.find(_classes.path_of(cls)) is cls
 
 
-def _ordered_dict(state: list[dict[Any, Any]]) -> OrderedDict[Any, Any]:
-    result = OrderedDict(state[0])
-    vars(result).update(state[1])  # a state_dict has _metadata
-    return result
+def _value_type(path: str, *, may_import: bool = False) -> type:
+    cls = _classes.loaded(expect(str, path), may_import=may_import)
+    if not _is_value_type(cls):
+        raise Unfit(f"is the class {name_of(cls)}, which is no class of plain data here")
+    return cls
 
 
-def _object_array(state: list[Any]) -> NDArray[Any]:
-    shape, items = state
-    array = np.empty(len(items), dtype=object)
-    for index, item in enumerate(items):
-        array[index] = item
-    return array.reshape(shape)
-
-
-def _raw_state(array: NDArray[Any]) -> list[Any]:
-    return [dtype_to_descr(array.dtype), array.shape, array.tobytes()]
-
-
-def _raw_array(state: list[Any]) -> NDArray[Any]:
-    description, shape, data = state
-    dtype = descr_to_dtype(description)
-    if dtype.hasobject or len(data) != math.prod(shape) * dtype.itemsize:
-        raise ValueError("its bytes do not fit its dtype and shape")
-    return np.ndarray(shape, dtype, bytearray(data))
-
-
-def _torch_size(extents: list[int]) -> object:
-    if "torch" not in sys.modules:
-        raise Unfit("is a torch.Size; import torch before the call")
-    return sys.modules["torch"].Size(extents)
-
-
-_BY_TYPE: dict[type, _Codec] = {
-    int: _Codec(
-        "int",
-        lambda number: number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True),
-        lambda data: int.from_bytes(data, "little", signed=True),
-    ),
-    complex: _Codec("complex", lambda number: [number.real, number.imag], lambda parts: complex(*parts)),
-    bytearray: _Codec("bytearray", bytes, lambda data: bytearray(memoryview(data))),
-    set: _Codec("set", list, set),
-    frozenset: _Codec("frozenset", list, frozenset),
-    OrderedDict: _Codec("OrderedDict", lambda ordered: [dict(ordered), vars(ordered)], _ordered_dict),
-    Counter: _Codec("Counter", dict, Counter),
-    np.str_: _Codec("numpy.str", str.__str__, np.str_),
-    np.bytes_: _Codec("numpy.bytes", lambda data: b"".join([data]), lambda data: np.bytes_(memoryview(data).tobytes())),
-}
-_FACTORIES = (None, int, float, list, set, dict)
-_DEFAULTDICT = _Codec(
-    "defaultdict",
-    lambda table: [_FACTORIES.index(table.default_factory), dict(table)],
-    lambda state: defaultdict(_FACTORIES[state[0]], state[1]),
-)
-_SIZE = _Codec("torch.Size", list, _torch_size)
-_OBJECTS = _Codec("numpy.objects", lambda array: [array.shape, list(array.flat)], _object_array)
-_STRINGS = _Codec(
-    "numpy.strings",
-    lambda array: [array.shape, list(array.flat)],
-    lambda state: np.array(state[1], dtype="T").reshape(state[0]),
-)
-_RAW = _Codec("numpy.raw", _raw_state, _raw_array)
-_RAW_SCALAR = _Codec("numpy.raw.scalar", lambda item: _raw_state(np.asarray(item)), lambda state: _raw_array(state)[()])
-# For concat, which joins lists end to end.
-_TEXT_ROWS = _Codec(
-    "numpy.text.rows",
-    np.ndarray.tolist,
-    lambda rows: np.array(rows, dtype=str) if all(isinstance(row, str) for row in rows) else rows,
-)
-_OBJECT_ROWS = _Codec("numpy.object.rows", list, lambda rows: _object_array([-1, rows]))
-
+_TYPE = Codec("type", _classes.path_of, _value_type, is_by_type=False)
 _BY_TAG = {
     codec.tag: codec
-    for codec in (
-        *_BY_TYPE.values(),
-        _DEFAULTDICT,
-        _SIZE,
-        _OBJECTS,
-        _STRINGS,
-        _RAW,
-        _RAW_SCALAR,
-        _TEXT_ROWS,
-        _OBJECT_ROWS,
-    )
+    for codec in (*_standard.CODECS, *_numpy.CODECS, *_torch_values.CODECS, _TYPE, _pickling.PICKLE, _pickling.ITEM)
 }
-_REGISTERED: dict[type, _Codec] = {}
 
 
-def _default_codec(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+def _default_codec(tag: str, cls: Any) -> Codec:
     if issubclass(cls, enum.Enum):
-        return lambda member: member.value, cls
+        return Codec(tag, lambda member: member.value, cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return lambda record: record._asdict(), lambda state: cls(**state)
+        return Codec(tag, lambda record: record._asdict(), lambda state: cls(**state))
     if not (isinstance(cls, type) and dataclasses.is_dataclass(cls)):
-        raise InvalidArgumentError(f"register: {_name(cls)} is no dataclass, named tuple or enum; give both functions")
+        raise InvalidArgumentError(
+            f"register: {name_of(cls)} is no dataclass, named tuple or enum; give both functions"
+        )
     if issubclass(cls, dict | list | tuple | set | str | int | float):
-        raise InvalidArgumentError(f"register: {_name(cls)} holds more than its fields; give both functions")
+        raise InvalidArgumentError(f"register: {name_of(cls)} holds more than its fields; give both functions")
     names = [field.name for field in dataclasses.fields(cls)]
 
-    def build(state: dict[str, Any]) -> object:
+    def fill(record: object, state: dict[str, Any]) -> None:
         if not state.keys() >= set(names):
             raise ValueError(f"the sender's fields are {list(state)}, and the receiver's {names}")
-        record = object.__new__(cls)
         for name in names:
-            object.__setattr__(record, name, state.pop(name))
-        if state:  # attributes that are no fields, such as those of __post_init__
-            vars(record).update(state)
-        return record
+            object.__setattr__(record, name, state[name])
+        if len(state) > len(names):  # attributes that are no fields, such as those of __post_init__
+            vars(record).update({name: held for name, held in state.items() if name not in names})
 
-    return lambda record: {**{name: getattr(record, name) for name in names}, **getattr(record, "__dict__", {})}, build
+    def to_state(record: object) -> dict[str, Any]:
+        return {**{name: getattr(record, name) for name in names}, **getattr(record, "__dict__", {})}
+
+    return Codec(tag, to_state, fill, lambda: object.__new__(cls))
 
 
 def register(
@@ -160,43 +85,45 @@ def register(
 ) -> type[T]:
     """Lets instances of exactly this class be sent, as whatever `to_state` returns. Call it on all ranks.
 
-    Dataclasses, named tuples and enums need neither function, so it can decorate them. Ranks know the class by `name`,
-    which is its module's and its own by default. A later class of the same name replaces an earlier one.
+    Dataclasses, named tuples and enums need this only where no module holds them, and then need neither function. Ranks
+    know the class by `name`, which is its module's and its own by default. A later class of that name replaces this one.
     """
     if not isinstance(cls, type):
         raise InvalidArgumentError(f"register: {cls!r} is no class")
-    if cls in _BY_TYPE or cls in (type(None), bool, float, str, bytes, list, tuple, dict, np.ndarray):
-        raise InvalidArgumentError(f"register: {_name(cls)} is built in")
+    if cls in (*_standard.FIXED, *_numpy.FIXED, *_NATIVE):
+        raise InvalidArgumentError(f"register: {name_of(cls)} is built in")
+    tag = _REGISTERED_TAG + (name or name_of(cls))
     if to_state is None and from_state is None:
-        to_state, from_state = _default_codec(cls)
-    if not callable(to_state) or not callable(from_state):
-        raise InvalidArgumentError(f"register: {_name(cls)} needs both to_state and from_state")
-    codec = _Codec("class:" + (name or _name(cls)), to_state, from_state)
+        codec = _default_codec(tag, cls)
+    elif callable(to_state) and callable(from_state):
+        codec = Codec(tag, to_state, from_state)
+    else:
+        raise InvalidArgumentError(f"register: {name_of(cls)} needs both to_state and from_state")
     for other in [other for other, theirs in _REGISTERED.items() if theirs.tag == codec.tag]:
         del _REGISTERED[other]
     _REGISTERED[cls] = _BY_TAG[codec.tag] = codec
     return cls
 
 
-def _built_in(value: Any) -> _Codec | None:
+def _built_in(value: Any) -> Codec | None:
+    """For anything but a tensor."""
     cls = type(value)
-    if cls in _BY_TYPE:
-        return _BY_TYPE[cls]
-    if cls is defaultdict and value.default_factory in _FACTORIES:
-        return _DEFAULTDICT
-    if cls is np.ndarray and value.dtype.hasobject:
-        if value.dtype.kind == "T":
-            return _STRINGS if value.dtype == np.dtype("T") else None
-        return _OBJECTS if value.dtype == object else None
-    if cls is np.ndarray or (isinstance(value, np.generic) and cls is value.dtype.type and not value.dtype.hasobject):
-        if value.dtype.isbuiltin == 2:  # another package's dtype, which would come back as mere bytes
-            return None
-        return _RAW if cls is np.ndarray else _RAW_SCALAR
-    return _SIZE if _name(cls) == "torch.Size" else None
+    if cls is defaultdict:
+        factory = value.default_factory
+        return (
+            _standard.DEFAULTDICT
+            if factory is None or (isinstance(factory, type) and _is_value_type(factory))
+            else None
+        )
+    if issubclass(cls, type):
+        return _TYPE if _is_value_type(value) else None
+    if codec := _standard.BY_TYPE.get(cls) or _numpy.codec_of(value) or _torch_values.codec_of_type(cls):
+        return codec
+    return _classes.codec_of(cls) if _classes.find(_classes.path_of(cls)) is cls else None
 
 
 def _what(value: Any) -> str:
-    name = _name(type(value))
+    name = name_of(type(value))
     if name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
         return f"a {name} ({value.layout}, {value.dtype}, on {value.device})"
     if type(value) is int:
@@ -206,7 +133,7 @@ def _what(value: Any) -> str:
 
 def _join_state(value: Any, aside: list[Any]) -> tuple[str, Any]:
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "UO":
-        codec = _TEXT_ROWS if value.dtype.kind == "U" else _OBJECT_ROWS
+        codec = _numpy.TEXT_ROWS if value.dtype.kind == "U" else _numpy.OBJECT_ROWS
         return codec.tag, codec.to_state(value)
     if isinstance(value, np.ndarray):
         raise Unfit(f"is {_what(value)}, whose rows cannot be joined; convert it to a plain dense one")
@@ -220,64 +147,128 @@ def _kept_state(value: Any, aside: list[Any]) -> tuple[str, Any]:
     return "aside", b"%d" % (len(aside) - 1)
 
 
-def _check_tensor(tensor: Any, purpose: int, *, has_codec: bool, allow_pickle: bool) -> None:
-    """Raises for a tensor that the native module could not read, unless there is another way for it."""
-    if why := short_storage(tensor):
-        raise Unfit(f"is {_what(tensor)}, {why}")
-    if purpose == JOIN:
-        has_way = not is_plain_tensor(tensor)  # it becomes an item of a list
+def _check_storage(value: Any) -> None:
+    if why := short_storage(value):
+        raise Unfit(f"is {_what(value)}, {why}")
+
+
+def _refusal(value: Any, other_remedy: str = "") -> Unfit:
+    if is_tensor(value):
+        return Unfit(f"is {_what(value)}, {obstacle(value)}")
+    if _classes.codec_of(type(value)) and _classes.find(_classes.path_of(type(value))) is not type(value):
+        return Unfit(
+            f"is {_what(value)}, which no module holds under that name; define it at the top of a module, or call "
+            "dictcomm.register for it on all ranks"
+        )
+    remedy = "convert it, or call dictcomm.register(cls, to_state, from_state) on all ranks"
+    return Unfit(f"is {_what(value)}, which dictcomm cannot send; {remedy}{other_remedy}")
+
+
+def codec_to_send(value: Any, allow_pickle: bool, as_torch: bool, is_readable: bool) -> Codec:
+    """`is_readable` is for a tensor whose elements the native module could have sent."""
+    cls = type(value)
+    _check_storage(value)
+    if codec := _REGISTERED.get(cls):
+        return codec._replace(is_by_type=False) if isinstance(value, np.generic) or is_tensor(value) else codec
+    if cls is Reduced:
+        return _PLAIN_DICT
+    if is_tensor(value):
+        codec = _torch_values.codec_of_tensor(value, as_torch=as_torch, is_readable=is_readable)
     else:
-        has_way = purpose not in (IN_PLACE, MODEL) and (has_codec or allow_pickle)
-    if not has_way:
-        raise Unfit(f"is {_what(tensor)}, {obstacle(tensor)}")
+        codec = _built_in(value)
+    if codec:
+        return codec
+    if allow_pickle:
+        depends_on_value = isinstance(value, np.ndarray | np.generic | np.dtype | defaultdict | type) or is_tensor(
+            value
+        )
+        return _pickling.PICKLE._replace(is_by_type=not depends_on_value)
+    raise _refusal(
+        value,
+        ", or allow pickle with DICTCOMM_PATCH_TORCH=1" if as_torch else ", or pass allow_pickle=True on all ranks",
+    )
 
 
-def to_state(value: Any, purpose: int, allow_pickle: bool, aside: list[Any]) -> tuple[str, Any]:
-    """A tag, which is empty for none, and the simpler value that stands for this one."""
+def why_not_sent(value: Any, error: BaseException) -> str:
+    return f"is {_what(value)}, whose to_state raised {describe(error)}"
+
+
+def pickle_leaves(leaves: Sequence[object], warns: bool) -> bytes:
+    try:
+        pickled = _pickling.dumps(leaves)
+    except Exception as error:
+        what = f"is {_what(leaves[0])}," if len(leaves) == 1 else "holds objects"
+        raise Unfit(f"{what} whose pickling raised {describe(error)}") from error
+    if warns:
+        _pickling.warn_once_for_each_type(leaves)
+    return pickled
+
+
+def _is_reducible(value: Any) -> bool:
+    """Whether its state is fields that can be summed one by one."""
+    if type(value) in _REGISTERED:
+        return not isinstance(value, enum.Enum)
+    is_record = dataclasses.is_dataclass(type(value)) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+    return is_record and not isinstance(value, enum.Enum)
+
+
+def to_state(value: Any, purpose: int, aside: list[Any]) -> tuple[str, Any]:
+    """For a call that matches by key: a tag, which is empty for none, and the simpler value that stands for this one."""
     if purpose == KEEP:
         return _kept_state(value, aside)
     codec = _REGISTERED.get(type(value))
     is_in_place = purpose in (IN_PLACE, MODEL)
-    if type(value) is Reduced or (isinstance(value, dict) and purpose != SEND and (is_in_place or not codec)):
+    if type(value) is Reduced or (isinstance(value, dict) and (is_in_place or not codec)):
         return "", dict(value)
     if is_tensor(value):
-        _check_tensor(value, purpose, has_codec=codec is not None, allow_pickle=allow_pickle)
+        _check_storage(value)
+        if purpose != JOIN and (is_in_place or not codec) and (plain := plain_view(value)) is not None:
+            return "", plain
+        # In concat, a subclass becomes an item of a list.
+        if is_plain_tensor(value) if purpose == JOIN else is_in_place or not codec:
+            raise _refusal(value)
     if purpose == JOIN:
         return _join_state(value, aside)
     if is_in_place:
         raise Unfit(f"is {_what(value)}, which cannot be written in place; use all_reduce or broadcast")
-    is_reducible = not isinstance(value, enum.Enum) if codec else not (codec := _built_in(value))
-    if purpose == REDUCE and not is_reducible:
+    if not (codec := codec or _built_in(value)):
+        raise _refusal(value)
+    if purpose == REDUCE and not _is_reducible(value):
         raise Unfit(f"is {_what(value)}, which cannot be reduced; gather it instead")
     try:
-        if codec:
-            return codec.tag, codec.to_state(value)
-        if allow_pickle:
-            return "pickle", pickled(value)
+        return codec.tag, codec.to_state(value)
     except Exception as error:
-        raise Unfit(
-            f"is {_what(value)}, whose {'to_state' if codec else 'pickling'} raised {describe(error)}"
-        ) from error
-    remedy = "convert it, or call dictcomm.register(cls, to_state, from_state) on all ranks"
-    raise Unfit(
-        f"is {_what(value)}, which dictcomm cannot send; {remedy}"
-        + (", or pass allow_pickle=True on all ranks" if purpose == SEND else "")
-    )
+        raise Unfit(why_not_sent(value, error)) from error
+
+
+def codec_to_receive(tag: str, allow_pickle: bool) -> Codec:
+    """Only with `allow_pickle` is a module imported, as pickle would."""
+    if tag.startswith(_classes.TAG):
+        return _classes.codec_of_tag(tag, may_import=allow_pickle)
+    if tag in (_pickling.PICKLE.tag, _pickling.ITEM.tag) and not allow_pickle:
+        raise Unfit("is a pickle, and loading one can run any code; pass allow_pickle=True here too if you trust it")
+    if tag == _TYPE.tag:
+        return _TYPE._replace(from_state=functools.partial(_value_type, may_import=allow_pickle))
+    if tag in _BY_TAG:
+        return _BY_TAG[tag]
+    name = tag.removeprefix(_REGISTERED_TAG)
+    remedy = "call dictcomm.register for it on all ranks" if name != tag else "only C++ can read it"
+    raise Unfit(f"is of type {name}, which is unknown here; {remedy}")
+
+
+def why_not_rebuilt(tag: str, error: BaseException) -> str:
+    if isinstance(error, Unfit):
+        return str(error)
+    name = tag.removeprefix(_REGISTERED_TAG).removeprefix(_classes.TAG)
+    return f"is of type {name}, and rebuilding it raised {describe(error)}"
 
 
 def from_state(tag: str, state: Any, allow_pickle: bool, aside: list[Any] | None) -> Any:
-    """The reverse. Nothing here imports a module or finds a function by a name received, unless pickle is allowed."""
+    """The reverse of to_state."""
     if tag == "aside" and aside is not None:
         return aside[int(state)]
-    if tag == "pickle" and not allow_pickle:
-        raise Unfit("is a pickle, and loading one can run any code; pass allow_pickle=True here too if you trust it")
-    name = tag.removeprefix("class:")
-    if tag != "pickle" and tag not in _BY_TAG:
-        remedy = "call dictcomm.register for it on all ranks" if name != tag else "only C++ can read it"
-        raise Unfit(f"is of type {name}, which is unknown here; {remedy}")
+    codec = codec_to_receive(tag, allow_pickle)
     try:
-        return pickle.loads(state) if tag == "pickle" else _BY_TAG[tag].from_state(state)
-    except Unfit:
-        raise
+        return codec.build(state)
     except Exception as error:
-        raise Unfit(f"is of type {name}, and rebuilding it raised {describe(error)}") from error
+        raise Unfit(why_not_rebuilt(tag, error)) from error

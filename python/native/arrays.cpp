@@ -251,7 +251,12 @@ std::optional<Array> view_array(nb::handle object, Access access, Loan& loan) {
   return is_torch(object, torch) ? view_torch(*torch, object, access, loan) : std::nullopt;
 }
 
-bool is_borrowed(nb::handle object) { return PyArray_CheckExact(object.ptr()) || is_torch(object, find_torch()); }
+bool is_borrowed(nb::handle object) {
+  if (PyArray_CheckExact(object.ptr())) return true;
+  const Torch* torch = find_torch();
+  return torch != nullptr &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch->tensor.ptr())) != 0;
+}
 
 bool is_unsafe_to_read(nb::handle object) {
   if (PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr())) return false;
@@ -268,10 +273,12 @@ bool is_numpy_integer(nb::handle object) {
   return PyArray_IsScalar(object.ptr(), Integer) && !PyArray_IsScalar(object.ptr(), Timedelta);
 }
 
-bool is_array_tag(std::string_view tag) {
+bool is_torch_tag(std::string_view tag) {
   const auto has_it = [tag](const auto& pair) { return tag == pair[0] || tag == pair[1]; };
-  return tag == kScalarTag || std::ranges::any_of(kTorchTags, has_it);
+  return std::ranges::any_of(kTorchTags, has_it);
 }
+
+bool is_array_tag(std::string_view tag) { return tag == kScalarTag || is_torch_tag(tag); }
 
 nb::object unpack_array(const Tensor& tensor, std::string_view tag) {
   if ((tag.empty() || tag == kScalarTag) && tensor.device().is_host() &&

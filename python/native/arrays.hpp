@@ -38,7 +38,7 @@ struct Array {
 
 /// None unless `object` is an array, a NumPy scalar or a tensor, with a dtype and layout that a Tensor can have.
 std::optional<Array> view_array(nb::handle object, Access access, Loan& loan);
-/// Whether view_array() would have made a view of it.
+/// Whether it is an array or a tensor, which a call in place has written to unless it has refused it.
 bool is_borrowed(nb::handle object);
 bool is_numpy_integer(nb::handle object);
 /// Whether it is a tensor whose storage ends before its elements, so that torch would crash in float() or repr().
@@ -48,6 +48,7 @@ std::string repr_of(nb::handle object);
 
 /// Whether view_array() gives this tag.
 bool is_array_tag(std::string_view tag);
+bool is_torch_tag(std::string_view tag);
 /// Shares the memory of `tensor`, which is contiguous. Throws Error if that needs torch, and nobody has imported it.
 nb::object unpack_array(const Tensor& tensor, std::string_view tag);
 

@@ -1,7 +1,5 @@
 #include "python/native/calls.hpp"
 
-#include <dictcomm/detail/loading.hpp>
-
 #include "python/native/allocator.hpp"
 #include "python/native/kept_dicts.hpp"
 
@@ -52,117 +50,18 @@ nb::object unpack_reduced(const Reduced& reduced, const Input& input) {
   return result;
 }
 
-nb::object unpack_sent(const Dict& dict, int sender, bool allow_pickle) {
-  try {
-    return unpack(dict, Conversion{Purpose::send, allow_pickle});
-  } catch (const Unfit& unfit) {
-    throw Error(Errc::invalid_argument, unfit.text("rank " + std::to_string(sender) + "'s value"));
-  }
-}
-
-nb::object unpack_all(const std::vector<Dict>& dicts, bool allow_pickle) {
-  nb::list all;
-  for (int rank = 0; rank < std::ssize(dicts); ++rank) all.append(unpack_sent(dicts[rank], rank, allow_pickle));
-  return all;
-}
-
-/// Runs `convert()` after a call has ended, so that its failure is this rank's alone.
-template <class Convert>
-nb::object unpack_alone(const Session& session, const char* call, Convert convert) {
-  try {
-    return convert();
-  } catch (const Error& error) {
-    if (error.code() != Errc::invalid_argument) throw;
-    throw Error(error.code(), call + (": " + std::string(error.what())), {session.rank});
-  }
-}
-
-/// Makes a blocking call, `call(communicator, loader)`, and gives `convert(result)`. If some rank's input needs the
-/// user's code to be unpacked, that happens inside the call, and a failure is an error on all ranks.
-template <class Result, class Call, class Convert>
-nb::object call_and_unpack(Session& session, const char* name, const Input& input, Call call, Convert convert) {
-  nb::object unpacked;
-  const auto load = [&](const Result& result) {
-    const nb::gil_scoped_acquire gil;
-    try {
-      unpacked = convert(result);
-    } catch (const nb::python_error&) {
-      keep_interruption();
-      const std::string why = "interrupted while it unpacked a result";
-      session.abort(why);
-      throw Error(Errc::peer_aborted, why, {session.rank});
-    }
-  };
-  Result result;
-  session.run([&](Communicator& comm) { result = call(comm, {input.needs_user_code, std::cref(load)}); });
-  return unpacked ? unpacked : unpack_alone(session, name, [&] { return convert(result); });
-}
-
-/// all_gather, gather or broadcast.
-template <class Convert>
-nb::object gather_as(Loading::Gather kind, const char* name, Session& session, nb::handle value, int root,
-                     GatherOptions& options, bool allow_pickle, Convert convert) {
-  const Input input(value, Conversion{Purpose::send, allow_pickle}, options);
-  const auto call = [&](Communicator& comm, const Loader<std::vector<Dict>>& loader) {
-    return Loading::gather(comm, kind, input.dict, root, options, input.caller.site(), loader);
-  };
-  return call_and_unpack<std::vector<Dict>>(session, name, input, call, convert);
-}
-
 void refresh_input(nb::handle value, const Input& input) {
   or_error("the result", [&] { refresh(value, input.dict); });
 }
 
-/// `submit(communicator, input)` gives a Future<T>, and `finish(result, input)` what get() returns.
-template <class T, class Submit, class Finish>
-Pending* start(Session& session, std::unique_ptr<Input> input, Submit submit, const Finish& finish) {
-  struct Job {
-    std::unique_ptr<Input> input;
-    std::optional<Future<T>> future{};  // last, as it waits for the call that reads the input
-  };
-  const auto job = std::make_shared<Job>(Job{std::move(input)});
-  session.run([&](Communicator& comm) { job->future = submit(comm, *job->input); });
-  return new Pending(
-      session, [job](std::chrono::milliseconds time) { return job->future->wait_for(time); },
-      [job, finish] { return finish(job->future->get(), *job->input); });
-}
-
 }  // namespace
-
-Pending::~Pending() {
-  const nb::error_scope unwinding;
-  try {
-    wait();
-  } catch (nb::python_error& error) {
-    postpone(error);
-  }
-}
-
-void Pending::wait() {
-  for (bool is_ready = ready(); !is_ready;) {  // the call has a deadline
-    without_gil([&] { is_ready = wait_for_(std::chrono::milliseconds(50)); });
-    if (PyErr_CheckSignals() == 0) continue;
-    nb::python_error interruption;
-    nb::cast<Session&>(session_).abort("interrupted");
-    without_gil([this] { wait_for_(std::chrono::milliseconds::max()); });
-    throw std::move(interruption);
-  }
-}
-
-nb::object Pending::get() {
-  const Turn turn(is_busy_);
-  if (!take_result_) throw Error(Errc::invalid_argument, "this future's result has been taken");
-  wait();
-  wait_for_ = nullptr;
-  return std::exchange(take_result_, nullptr)();
-}
 
 nb::object all_reduce(Session& session, nb::handle value, ReduceOptions options) {
   const Input input(value, Conversion{Purpose::reduce}, options);
   const auto call = [&](Communicator& comm, const Loader<Reduced>& loader) {
     return Loading::all_reduce(comm, input.dict, options, input.caller.site(), loader);
   };
-  return call_and_unpack<Reduced>(session, "all_reduce", input, call,
+  return call_and_unpack<Reduced>(session, "all_reduce", input.needs_user_code, call,
                                   [&input](const Reduced& reduced) { return unpack_reduced(reduced, input); });
 }
 
@@ -172,22 +71,6 @@ Contributions all_reduce_in_place(Session& session, nb::handle value, ReduceOpti
   session.run([&](Communicator& comm) { result = comm.all_reduce_in_place(input.dict, options, input.caller.site()); });
   refresh_input(value, input);
   return result;
-}
-
-nb::object all_gather(Session& session, nb::handle value, GatherOptions options, bool allow_pickle) {
-  return gather_as(Loading::Gather::all_gather, "all_gather", session, value, 0, options, allow_pickle,
-                   [=](const std::vector<Dict>& dicts) { return unpack_all(dicts, allow_pickle); });
-}
-
-nb::object gather(Session& session, nb::handle value, int root, GatherOptions options, bool allow_pickle) {
-  return gather_as(Loading::Gather::gather, "gather", session, value, root, options, allow_pickle,
-                   [=](const std::vector<Dict>& dicts) { return unpack_all(dicts, allow_pickle); });
-}
-
-nb::object broadcast(Session& session, nb::handle value, int root, GatherOptions options, bool allow_pickle) {
-  return gather_as(Loading::Gather::broadcast, "broadcast", session, session.rank == root ? value : Py_None, root,
-                   options, allow_pickle,
-                   [=](const std::vector<Dict>& dicts) { return unpack_sent(dicts.front(), root, allow_pickle); });
 }
 
 void broadcast_in_place(Session& session, nb::handle value, int root, GatherOptions options) {
@@ -222,17 +105,6 @@ Pending* all_reduce_in_place_async(Session& session, nb::handle value, ReduceOpt
       [held = nb::borrow(value)](const Contributions& contributions, const Input& input) {
         refresh_input(held, input);
         return nb::cast(Contributions(contributions));
-      });
-}
-
-Pending* all_gather_async(Session& session, nb::handle value, GatherOptions options, bool allow_pickle) {
-  return start<std::vector<Dict>>(
-      session, std::make_unique<Input>(value, Conversion{Purpose::send, allow_pickle}, options),
-      [&](Communicator& comm, Input& input) {
-        return comm.all_gather_async(std::move(input.dict), options, input.caller.site());
-      },
-      [&session, allow_pickle](const std::vector<Dict>& dicts, const Input& /*input*/) {
-        return unpack_alone(session, "all_gather", [&] { return unpack_all(dicts, allow_pickle); });
       });
 }
 

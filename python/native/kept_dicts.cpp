@@ -16,6 +16,7 @@ struct Kept {
 };
 
 std::array<Kept, 8> kept;  // the most recently used first
+detail::ByteWriter kept_buffer;
 
 auto find_kept(std::uint64_t layout) { return std::ranges::find(kept, layout, &Kept::layout); }
 
@@ -43,6 +44,16 @@ void keep_dict(std::uint64_t layout, Dict dict, std::size_t bytes) noexcept {
   std::rotate(kept.begin(), place, place + 1);
 }
 
-void drop_dicts() { kept = {}; }
+detail::ByteWriter take_buffer() { return std::exchange(kept_buffer, {}); }
+
+void keep_buffer(detail::ByteWriter buffer) noexcept {
+  kept_buffer = std::move(buffer);
+  kept_buffer.clear();
+}
+
+void drop_kept_memory() {
+  kept = {};
+  kept_buffer = {};
+}
 
 }  // namespace dictcomm::python

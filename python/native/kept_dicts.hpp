@@ -17,6 +17,11 @@ std::uint64_t layout_of(nb::handle object);
 Dict take_dict(std::uint64_t layout);
 /// `bytes` is about what the dict takes. A large one is dropped, and so is the one that has been idle longest.
 void keep_dict(std::uint64_t layout, Dict dict, std::size_t bytes) noexcept;
-void drop_dicts();
+
+/// One buffer for streams is kept too, as fresh pages cost more than writing a stream does.
+detail::ByteWriter take_buffer();
+void keep_buffer(detail::ByteWriter buffer) noexcept;
+
+void drop_kept_memory();
 
 }  // namespace dictcomm::python

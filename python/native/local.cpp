@@ -1,13 +1,12 @@
 #include "python/native/local.hpp"
 
-#include <dictcomm/codec.hpp>
 #include <dictcomm/concat.hpp>
 
 #include "python/native/allocator.hpp"
 #include "python/native/kept_dicts.hpp"
 #include "python/native/options.hpp"
 #include "python/native/session.hpp"
-#include "python/native/values.hpp"
+#include "python/native/streams.hpp"
 
 namespace dictcomm::python {
 namespace {
@@ -38,10 +37,10 @@ nb::object concat_parts(nb::handle parts, nb::handle unique_by, bool interleave,
 }
 
 nb::bytes encode_value(nb::handle value, bool allow_pickle) {
-  Packed packed;
-  or_error("encode: value", [&] { pack(value, {Purpose::send, allow_pickle}, packed); });
+  Streams streams;
+  or_error("encode: value", [&] { streams.add(value, {Purpose::send, allow_pickle}); });
   Bytes frame;
-  without_gil([&] { frame = encode(packed.dict); });
+  without_gil([&] { frame = detail::packed::encode(streams.dicts[0]); });
   return nb::bytes(frame.data(), frame.size());
 }
 
@@ -49,7 +48,7 @@ nb::object decode_frame(nb::handle frame, bool allow_pickle) {
   const auto bytes = nb::steal<nb::bytes>(take(PyBytes_FromObject(frame.ptr())).release());
   const std::span view(static_cast<const std::byte*>(bytes.data()), bytes.size());
   Dict dict;
-  without_gil([&] { dict = decode(view); });
+  without_gil([&] { dict = detail::packed::decode(view); });
   return or_error("decode: the value", [&] { return unpack(dict, {Purpose::send, allow_pickle}); });
 }
 
@@ -65,7 +64,7 @@ void bind_local_functions(nb::module_& module) {
   module.def(
       "release_memory",
       [] {
-        drop_dicts();
+        drop_kept_memory();
         without_gil(release_memory);
       },
       "Gives back the freed buffers that this process keeps, on the host and on devices.");

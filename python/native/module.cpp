@@ -1,5 +1,6 @@
 // The names and signatures of dictcomm._native. _native.pyi repeats them with their types.
 #include "python/native/calls.hpp"
+#include "python/native/exchanges.hpp"
 #include "python/native/local.hpp"
 #include "python/native/options.hpp"
 
@@ -18,13 +19,11 @@ nb::list list_of(const Items& items, Convert convert) {
 
 nb::list list_of(const std::vector<int>& ranks) { return list_of(ranks, std::identity()); }
 
-void raise_error(const std::exception_ptr& thrown, void* make_error) {
+void raise_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object raised = nb::handle(static_cast<PyObject*>(make_error))(
-        str_of(name(error.code())), str_of(error.what()), list_of(error.ranks()));
-    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    set_error(error);
   }
 }
 
@@ -96,29 +95,33 @@ void def_reduce(nb::class_<Session>& type, const char* name, Result (*call)(Sess
            "missing"_a = nb::none(), "non_finite"_a.none() = "propagate", "rules"_a = nb::none());
 }
 
-template <class Result>
-void def_all_gather(nb::class_<Session>& type, const char* name, Result (*call)(Session&, Any, GatherOptions, bool),
-                    const char* doc) {
-  const auto function = [call](Session& self, Any value, Any place, Any allow_pickle, Any label, Any timeout,
+/// For a call that moves whole values. `arguments` name those of `call` after its Sending.
+template <class Result, class... Given, class... Arguments>
+void def_exchange(nb::class_<Session>& type, const char* name, Result (*call)(Session&, Sending, Given...),
+                  const char* doc, const Arguments&... arguments) {
+  const auto function = [call](Session& self, Given... given, Any place, Any allow_pickle, Any label, Any timeout,
                                Any refusal) {
-    GatherOptions options = options_of({label, timeout, refusal}, place);
-    const bool pickles = allows_pickle(allow_pickle, options.refusal);
-    return call(self, value, std::move(options), pickles);
+    return call(self, options_of({label, timeout, refusal}, place, allow_pickle), given...);
   };
-  def_call(type, name, doc, function, "value"_a.none(), nb::kw_only(), "place"_a.none() = "as_sent",
+  def_call(type, name, doc, function, arguments..., nb::kw_only(), "place"_a.none() = "as_sent",
            "allow_pickle"_a.none() = false);
 }
 
-void def_rooted(nb::class_<Session>& type, const char* name, decltype(&gather) call, const char* doc) {
-  const auto function = [call](Session& self, Any value, Any root, Any place, Any allow_pickle, Any label, Any timeout,
-                               Any refusal) {
-    GatherOptions options = options_of({label, timeout, refusal}, place);
-    const bool pickles = allows_pickle(allow_pickle, options.refusal);
-    const int rank = int_of("root", root, options.refusal);
-    return call(self, value, rank, std::move(options), pickles);
-  };
-  def_call(type, name, doc, function, "value"_a.none(), "root"_a.none() = 0, nb::kw_only(),
-           "place"_a.none() = "as_sent", "allow_pickle"_a.none() = false);
+void bind_exchanges(nb::class_<Session>& type) {
+  const auto value = "value"_a.none();
+  const auto parts = "parts"_a.none();
+  const auto root = "root"_a.none() = 0;
+  def_exchange(type, "all_gather", all_gather, "Every rank's value, in rank order.", value);
+  def_exchange(type, "all_gather_async", all_gather_async, "Starts an all_gather. Leave the tensors alone meanwhile.",
+               value);
+  def_exchange(type, "gather", gather, "Every rank's value on the root, and an empty list on the others.", value, root);
+  def_exchange(type, "gather_each", gather_each, "On the root, calls take(rank, value) for one rank after another.",
+               value, root, "take"_a = nb::none());
+  def_exchange(type, "broadcast", broadcast, "A copy of the root's value. The others' value is not read.", value, root);
+  def_exchange(type, "scatter", scatter, "The root's parts[rank]. The others' parts are not read.", parts, root);
+  def_exchange(type, "all_to_all", all_to_all, "Sends parts[r] to rank r, and gives what each rank has sent.", parts);
+  def_exchange(type, "send", send, "Gives the value to one other rank, and waits for its recv.", value, "to"_a.none());
+  def_exchange(type, "recv", recv, "The value of that rank's next send.", "source"_a.none());
 }
 
 void def_wait(nb::class_<Session>& type, const char* name, decltype(&Communicator::barrier) call, const char* doc) {
@@ -136,11 +139,6 @@ void bind_calls(nb::class_<Session>& type) {
   def_reduce(type, "all_reduce_async", all_reduce_async, "Starts an all_reduce. Leave the tensors alone meanwhile.");
   def_reduce(type, "all_reduce_in_place_async", all_reduce_in_place_async,
              "Starts an all_reduce_in_place. Leave the value alone until get().");
-  def_all_gather(type, "all_gather", all_gather, "Every rank's value, in rank order.");
-  def_all_gather(type, "all_gather_async", all_gather_async,
-                 "Starts an all_gather. Leave the tensors alone meanwhile.");
-  def_rooted(type, "gather", gather, "Every rank's value on the root, and an empty list on the others.");
-  def_rooted(type, "broadcast", broadcast, "A copy of the root's value. The others' value is not read.");
   def_wait(type, "barrier", &Communicator::barrier, "Returns once every rank has called it.");
   def_wait(type, "join", &Communicator::join, "Follows the others' calls with no data, until all ranks have joined.");
   def_call(
@@ -168,14 +166,11 @@ void bind_calls(nb::class_<Session>& type) {
       "color"_a.none(), nb::kw_only());
 }
 
-std::string reason_of(Any exception) {
-  return string_of(nb::module_::import_("dictcomm._errors").attr("describe")(exception));
-}
-
 void bind_communicator(nb::module_& module) {
   nb::class_<Session> type(module, "Communicator",
                            "One rank's end of a group. All ranks make the same calls in the same order.");
   bind_calls(type);
+  bind_exchanges(type);
   type.def_ro("rank", &Session::rank)
       .def_ro("size", &Session::size)
       .def_ro("local_rank", &Session::local_rank, "This rank's place among those on its host.")
@@ -205,7 +200,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   namespace python = dictcomm::python;
   nanobind::set_leak_warnings(false);  // a program may keep a communicator until its very end
   python::import_numpy();
-  nanobind::register_exception_translator(python::raise_error, python::from_package("dictcomm._errors", "make").ptr());
+  nanobind::register_exception_translator(python::raise_error);
   module.attr("version") = DICTCOMM_VERSION;
   python::bind_results(module);
   python::bind_communicator(module);

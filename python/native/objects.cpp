@@ -52,4 +52,18 @@ std::string message_of(nb::python_error& error) {
   return message.empty() ? string_of(nb::repr(error.value())) : message;
 }
 
+std::string reason_of(nb::handle exception) {
+  return string_of(nb::module_::import_("dictcomm._errors").attr("describe")(exception));
+}
+
+void set_error(const Error& error, nb::handle cause) {
+  static PyObject* make = nullptr;
+  if (make == nullptr) make = from_package("dictcomm._errors", "make").ptr();
+  nb::list ranks;
+  for (const int rank : error.ranks()) ranks.append(rank);
+  const nb::object raised = nb::handle(make)(str_of(name(error.code())), str_of(error.what()), ranks);
+  if (cause) PyException_SetCause(raised.ptr(), cause.inc_ref().ptr());
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
 }  // namespace dictcomm::python

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include <dictcomm/error.hpp>
 #include <dictcomm/key.hpp>
 
 namespace dictcomm::python {
@@ -29,5 +30,9 @@ nb::object object_of(const Key& key);
 
 /// The error's message. Throws it again unless it is an Exception, so that Ctrl-C is never swallowed.
 std::string message_of(nb::python_error& error);
+/// Such as "ValueError: bad batch".
+std::string reason_of(nb::handle exception);
+/// Sets Python's error to the exception that stands for one of the library's.
+void set_error(const Error& error, nb::handle cause = {});
 
 }  // namespace dictcomm::python

@@ -28,7 +28,9 @@ Enum choice(std::string_view name, nb::handle given, std::initializer_list<std::
   refuse(name, given, wanted);
 }
 
-Op op_of(nb::handle op) { return choice<Op>("op", op, {"sum", "mean", "min", "max", "product", "any", "all"}); }
+Op op_of(nb::handle op) {
+  return choice<Op>("op", op, {"sum", "mean", "min", "max", "product", "any", "all", "bit_and", "bit_or", "bit_xor"});
+}
 
 double number(std::string_view name, nb::handle given, std::string_view wanted = "a number") {
   if (is_unsafe_to_read(given)) refuse(name, given, wanted);
@@ -189,10 +191,16 @@ CallOptions options_of(const CallKeywords& call) {
   return read_options<CallOptions>(call, [](CallOptions& /*options*/) {});
 }
 
-GatherOptions options_of(const CallKeywords& call, nb::handle place) {
-  return read_options<GatherOptions>(call, [place](GatherOptions& options) {
+Sending options_of(const CallKeywords& call, nb::handle place, nb::handle allow_pickle) {
+  Conversion conversion{.allow_pickle = allow_pickle.is(Py_True)};
+  const auto read_rest = [&](GatherOptions& options) {
     options.place = choice<Place>("place", place, {"as_sent", "host", "device"});
-  });
+    if (PyBool_Check(allow_pickle.ptr())) return;
+    conversion.as_torch = nb::isinstance(allow_pickle, nb::module_::import_("dictcomm._types").attr("AsTorch"));
+    if (!conversion.as_torch) refuse("allow_pickle", allow_pickle, "True or False");
+    conversion.allow_pickle = allow_pickle.attr("value").is(Py_True);
+  };
+  return {read_options<GatherOptions>(call, read_rest), conversion};
 }
 
 int int_of(std::string_view name, nb::handle given, std::string& refusal) {
@@ -200,11 +208,6 @@ int int_of(std::string_view name, nb::handle given, std::string& refusal) {
   if (read_integer(given, value)) return value;
   refusal = complaint(name, given, "an int of 32 bits");
   return 0;
-}
-
-bool allows_pickle(nb::handle given, std::string& refusal) {
-  if (!PyBool_Check(given.ptr())) refusal = complaint("allow_pickle", given, "True or False");
-  return given.is(Py_True);
 }
 
 ReduceOptions options_of(const CallKeywords& call, const ReduceKeywords& reduce) {

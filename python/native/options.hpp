@@ -2,7 +2,7 @@
 #pragma once
 #include <dictcomm/options.hpp>
 
-#include "python/native/objects.hpp"
+#include "python/native/values.hpp"
 
 namespace dictcomm::python {
 
@@ -18,12 +18,17 @@ struct ReduceKeywords {
   nb::handle op, weight, missing, non_finite, rules;
 };
 
+/// The options of a call that moves whole values.
+struct Sending {
+  GatherOptions options;
+  Conversion conversion;
+};
+
 // A bad argument on one rank must not leave the others waiting, so these throw nothing, and set `refusal` instead.
 CallOptions options_of(const CallKeywords& call);
-GatherOptions options_of(const CallKeywords& call, nb::handle place);
+Sending options_of(const CallKeywords& call, nb::handle place, nb::handle allow_pickle);
 /// A root or a color; 0 if it is no int.
 int int_of(std::string_view name, nb::handle given, std::string& refusal);
-bool allows_pickle(nb::handle given, std::string& refusal);
 ReduceOptions options_of(const CallKeywords& call, const ReduceKeywords& reduce);
 
 }  // namespace dictcomm::python

@@ -14,10 +14,6 @@ std::optional<std::int64_t> as_int64(nb::handle integer) {
 
 bool is_integer(nb::handle key) { return PyLong_Check(key.ptr()) || is_numpy_integer(key); }
 
-[[noreturn]] void refuse_key(nb::handle key, const char* other_remedy = "") {
-  throw Unfit{"has a key of type " + string_of(nb::inst_name(key)) + "; make it a str or an int" + other_remedy};
-}
-
 std::uint64_t made_keys = 0;
 
 bool is_key(nb::handle name, const Key& key) {
@@ -59,9 +55,7 @@ class Packer {
  private:
   void pack_compound(nb::handle object, Value& into, int depth) {
     PyObject* const raw = object.ptr();
-    const Access access = conversion_.purpose == Purpose::send       ? Access::exact
-                          : conversion_.purpose == Purpose::in_place ? Access::write
-                                                                     : Access::elements;
+    const Access access = conversion_.purpose == Purpose::in_place ? Access::write : Access::elements;
     if (PyUnicode_CheckExact(raw)) {
       nb::object spare;
       into = view_of(object, spare);
@@ -95,12 +89,9 @@ class Packer {
   }
 
   void pack_state(nb::handle object, Purpose purpose, Value& into, int depth) {
-    static PyObject* to_state = nullptr;
-    if (to_state == nullptr) to_state = from_package("dictcomm._values", "to_state").ptr();
-    const nb::object pair =
-        nb::handle(to_state)(object, static_cast<int>(purpose), conversion_.allow_pickle, conversion_.aside);
+    const nb::object pair = values_function<"to_state">()(object, static_cast<int>(purpose), conversion_.aside);
     const std::string tag = string_of(pair[0]);
-    packed_.needs_user_code |= tag == "pickle" || tag.starts_with(kClassTag);
+    packed_.needs_user_code |= is_class_tag(tag);
     pack(pair[1], beneath(tag, into), depth);
   }
 
@@ -140,12 +131,6 @@ class Packer {
   }
 
   void pack_dict(nb::handle object, Value& into, int depth) {
-    const bool is_exact = conversion_.purpose == Purpose::send;
-    PyObject* key = nullptr;
-    for (Py_ssize_t position = 0; is_exact && PyDict_Next(object.ptr(), &position, &key, nullptr) != 0;) {
-      if (!PyUnicode_CheckExact(key) && !(PyLong_CheckExact(key) && as_int64(key)))
-        return pack_pairs(object, into, depth);
-    }
     if (into.kind() != Value::Kind::dict || into.as<Dict>().size() != nb::len(object)) into = Dict();
     Dict& dict = into.as<Dict>();
     auto old = dict.begin();  // the first entry that has not been written over
@@ -161,22 +146,6 @@ class Packer {
     erase_old();
   }
 
-  void pack_pairs(nb::handle object, Value& into, int depth) {
-    bool has_other_keys = false;
-    for_each_entry(object, [&](nb::handle key, nb::handle /*value*/) {
-      if (PyUnicode_Check(key.ptr()) || is_integer(key)) return;
-      if (!conversion_.allow_pickle) refuse_key(key, ", or pass allow_pickle=True on all ranks");
-      has_other_keys = true;
-    });
-    if (has_other_keys) return pack_state(object, conversion_.purpose, into, depth);
-    List pairs;
-    for_each_entry(object, [&](nb::handle key, nb::handle value) {
-      pack(key, pairs.emplace_back(), depth);
-      pack(value, pairs.emplace_back(), depth);
-    });
-    into = Value::tagged(kPairsTag, std::move(pairs));
-  }
-
   const Conversion& conversion_;
   Packed& packed_;
 };
@@ -186,7 +155,7 @@ class Packer {
 Key key_of(nb::handle key) {
   nb::object spare;
   if (PyUnicode_Check(key.ptr())) return view_of(key, spare);
-  if (!is_integer(key)) refuse_key(key);
+  if (!is_integer(key)) throw Unfit{"has a key of type " + string_of(nb::inst_name(key)) + "; make it a str or an int"};
   if (const auto integer = as_int64(key)) return *integer;
   throw Unfit{"has a key beyond 64 bits, which this call cannot match; make it a str"};
 }

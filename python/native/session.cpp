@@ -15,6 +15,12 @@ std::set<Session*>& sessions() {
   return all;
 }
 
+/// Only the files from which a call is made.
+bool is_of_this_package(std::string_view file) {
+  return file.ends_with("/dictcomm/torch.py") || file.ends_with("/dictcomm/_drop_ins.py") ||
+         file.ends_with("/dictcomm/_patch.py");
+}
+
 }  // namespace
 
 bool run_signal_handlers() {
@@ -45,7 +51,7 @@ Caller::Caller() {
       PyErr_Clear();
       return;
     }
-    if (!std::string_view(file, length).ends_with("/dictcomm/torch.py")) {
+    if (!is_of_this_package(std::string_view(file, length))) {
       site_ = {file, PyFrame_GetLineNumber(raw)};
       return;
     }

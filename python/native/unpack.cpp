@@ -1,4 +1,4 @@
-#include "python/native/values.hpp"
+#include "python/native/streams.hpp"
 
 namespace dictcomm::python {
 namespace {
@@ -59,19 +59,18 @@ class Unpacker {
 
   // A reduction may leave a tag on null, or on the number of a rank that gave no tensor.
   nb::object unpack_tagged(std::string_view tag, const Value& inner) {
+    if (tag == detail::packed::kTag) return read_stream(inner, conversion_);
     if (inner.is_null() && conversion_.purpose != Purpose::send) return nb::none();
     if (is_array_tag(tag)) return inner.kind() == Kind::tensor ? unpack_array(inner.as<Tensor>(), tag) : unpack(inner);
     if (tag == kTupleTag) return take(PyList_AsTuple(unpack_items(inner.as<List>()).ptr()));
-    if (tag == kPairsTag) {
+    if (tag == detail::packed::kPairsTag) {
       const List& pairs = inner.as<List>();
       if (pairs.size() % 2 != 0) throw Unfit{"has a key without a value"};
       nb::object dict = nb::dict();
       for (std::size_t i = 0; i < pairs.size(); i += 2) set(dict, unpack(pairs[i]), pairs[i + 1]);
       return dict;
     }
-    static PyObject* from_state = nullptr;
-    if (from_state == nullptr) from_state = from_package("dictcomm._values", "from_state").ptr();
-    return nb::handle(from_state)(str_of(tag), unpack(inner), conversion_.allow_pickle, conversion_.aside);
+    return values_function<"from_state">()(str_of(tag), unpack(inner), conversion_.allow_pickle, conversion_.aside);
   }
 
   nb::object unpack_items(const List& items) {
@@ -138,8 +137,9 @@ nb::object refreshed(nb::handle old, const Value& value) {
 }
 
 void check_classes(const Value& mine, const Value& reduced) {
-  if (mine.tag().starts_with(kClassTag) && mine.tag() != reduced.tag() && bare_kind(reduced) != Kind::null)
-    throw Unfit{"is of type " + std::string(mine.tag().substr(kClassTag.size())) + ", and of another on a lower rank"};
+  if (is_class_tag(mine.tag()) && mine.tag() != reduced.tag() && bare_kind(reduced) != Kind::null)
+    throw Unfit{"is of type " + std::string(mine.tag().substr(mine.tag().find(':') + 1)) +
+                ", and of another on a lower rank"};
   if (mine.kind() == Kind::tagged) return check_classes(mine.untagged(), reduced.untagged());
   if (mine.kind() != reduced.kind()) return;
   if (mine.kind() == Kind::dict) return python::check_classes(mine.as<Dict>(), reduced.as<Dict>());

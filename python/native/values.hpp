@@ -1,23 +1,23 @@
 // Python objects to and from Values. The common types are handled here, and all others by dictcomm._values.
 #pragma once
+#include <algorithm>
 #include <string>
 
+#include <dictcomm/detail/packed.hpp>
 #include <dictcomm/value.hpp>
 
 #include "python/native/arrays.hpp"
 
 namespace dictcomm::python {
 
-/// Anything but a dict travels as a dict with this one key. So does a dict that has this key.
-inline constexpr std::string_view kWholeKey = "<value>";
-inline constexpr std::string_view kTupleTag = "tuple";
-/// A dict with keys that are no plain str or int64, as a list of keys and values in turn.
-inline constexpr std::string_view kPairsTag = "dict.pairs";
-/// What a registered class's name follows.
-inline constexpr std::string_view kClassTag = "class:";
+using detail::packed::kTupleTag;
+using detail::packed::kWholeKey;
 
-/// Only `send` keeps every type. The others match values by key, so any dict is a plain one and any integer an int.
-/// dictcomm._values has the same numbers.
+/// Whether a tag names a class of the user's: a registered one, or one that both ranks have loaded.
+inline bool is_class_tag(std::string_view tag) { return tag.starts_with("class:") || tag.starts_with("object:"); }
+
+/// Only `send` keeps every type, and streams.hpp has its packing. The others match values by key, so any dict is a
+/// plain one and any integer an int. dictcomm._values has the same numbers.
 enum class Purpose {
   send,
   reduce,
@@ -32,7 +32,22 @@ struct Conversion {
   Purpose purpose = Purpose::send;
   bool allow_pickle = false;
   nb::handle aside = Py_None;  ///< for `join`: a list of the objects that are kept
+  bool as_torch = false;       ///< tensors keep their memory format and attributes, and pickling gets a warning
 };
+
+template <std::size_t Size>
+struct Literal {
+  constexpr Literal(const char (&given)[Size]) { std::copy_n(given, Size, text); }
+  char text[Size]{};
+};
+
+/// A function of dictcomm._values.
+template <Literal Name>
+nb::handle values_function() {
+  static PyObject* function = nullptr;  // no lock may be held while an import runs
+  if (function == nullptr) function = from_package("dictcomm._values", Name.text).ptr();
+  return function;
+}
 
 /// Why a value cannot be converted. It gathers its path as it unwinds.
 struct Unfit {
@@ -43,7 +58,7 @@ struct Unfit {
   std::string text(const std::string& subject) const { return subject + path + ' ' + why; }
 };
 
-/// A call's input. It must be destroyed with the GIL.
+/// The input of a call that matches by key. It must be destroyed with the GIL.
 struct Packed {
   Loan loan;
   Dict dict;
@@ -53,7 +68,8 @@ struct Packed {
 
 /// These four throw Unfit.
 Key key_of(nb::handle key);
-/// Writes over whatever `packed.dict` holds, and keeps the keys and tags that are still right.
+/// For any purpose but `send`. It writes over whatever `packed.dict` holds, and keeps the keys and tags that are still
+/// right.
 void pack(nb::handle object, const Conversion& conversion, Packed& packed);
 /// `into` is the dict to fill, if the result is one.
 nb::object unpack(const Dict& dict, const Conversion& conversion, nb::object into = {});
@@ -63,7 +79,7 @@ void refresh(nb::handle object, const Dict& dict);
 /// How many keys pack() has had to make, in this process.
 std::uint64_t keys_made();
 
-/// A reduction looks through tags. This throws Unfit where it has so mixed one registered class with another.
+/// A reduction looks through tags. This throws Unfit where it has so mixed one class with another.
 void check_classes(const Dict& mine, const Dict& reduced);
 
 /// Runs `convert`, and turns whatever it throws because of one value into an Unfit.
@@ -72,9 +88,10 @@ auto or_unfit(Convert convert) {
   try {
     return convert();
   } catch (nb::python_error& error) {
-    const bool is_predicate = error.matches(nb::module_::import_("dictcomm._values").attr("Unfit"));
+    const bool is_predicate = error.matches(nb::module_::import_("dictcomm._codec").attr("Unfit"));
     throw Unfit{(is_predicate ? "" : "cannot be converted: ") + message_of(error)};
   } catch (const Error& error) {
+    if (error.code() == Errc::corrupt_data) throw;
     const std::string_view why = error.what();
     throw Unfit{(why.starts_with("is ") ? "" : "cannot be converted: ") + std::string(why)};
   } catch (const std::bad_alloc&) {

@@ -1,0 +1,396 @@
+#include <memory_resource>
+#include <unordered_map>
+
+#include "python/native/kept_dicts.hpp"
+#include "python/native/name_groups.hpp"
+#include "python/native/streams.hpp"
+
+namespace dictcomm::python {
+namespace {
+
+using detail::ByteWriter;
+using detail::packed::Step;
+namespace packed = detail::packed;
+
+constexpr Py_ssize_t kShortestColumn = 4;
+
+bool read_int64(PyObject* integer, std::int64_t& value) {
+#if PY_VERSION_HEX >= 0x030c0000
+  if (const auto* number = reinterpret_cast<PyLongObject*>(integer); PyUnstable_Long_IsCompact(number) != 0) {
+    value = PyUnstable_Long_CompactValue(number);
+    return true;
+  }
+#endif
+  int overflow = 0;
+  value = PyLong_AsLongLongAndOverflow(integer, &overflow);
+  return overflow == 0;
+}
+
+/// Thrown where the one pickle of all leaves has failed, so that they are tried one by one to find the path.
+struct PicklingFailed {
+  Unfit unfit;
+};
+
+class StreamWriter {
+ public:
+  StreamWriter(const Conversion& conversion, Streams& streams, ByteWriter& out, bool tries_each_pickle)
+      : conversion_(conversion), streams_(streams), out_(out), tries_each_pickle_(tries_each_pickle) {}
+
+  Dict run(nb::handle object) {
+    out_.clear();
+    out_.extend(sizeof header_);
+    tensors_.emplace_back();  // the stream's place
+    write(object.ptr(), 0, {});
+    header_.names_offset = out_.size();
+    write_pickle();
+    or_unfit([this] { out_.append(names_.table()); });
+    std::memcpy(out_.data(), &header_, sizeof header_);
+    tensors_[0] = Tensor::view(out_.data(), DType::u8, {out_.size()});
+    static const Key whole = kWholeKey;
+    Dict dict;
+    dict[whole] = Value::tagged(packed::kTag, std::move(tensors_));
+    return dict;
+  }
+
+ private:
+  struct Depth {
+    int steps = 0;
+    std::uint64_t containers = 0;
+  };
+  /// An object that may occur again.
+  struct Seen {
+    nb::object object;   // so that no other gets its address
+    std::size_t first;   // the offset at which the walk came to it
+    std::size_t offset;  // of the step that an alias points to; 0 until the receiver would have the object
+  };
+  struct Kind {
+    Codec codec;
+    std::uint64_t group;
+    bool is_pickle;
+  };
+
+  void put(Step step, std::uint64_t count) {
+    std::byte* const next = out_.extend(1 + detail::kLongestCount);
+    *next = static_cast<std::byte>(step);
+    out_.end_at(detail::write_count(next + 1, count));
+  }
+
+  void flag(std::size_t offset, std::uint8_t bit) { out_.data()[offset] |= std::byte{bit}; }
+
+  void put_alias(std::size_t offset) {
+    flag(offset, packed::kShared);
+    put(Step::alias, offset);
+  }
+
+  /// `owners` of the object's references are known to lead to it only this once.
+  [[gnu::always_inline]] void write(PyObject* object, Py_ssize_t owners, Depth depth) {
+    std::int64_t integer = 0;
+    if (PyFloat_CheckExact(object)) {
+      std::byte* const next = out_.extend(1 + sizeof(double));
+      *next = static_cast<std::byte>(Step::real);
+      const double real = PyFloat_AS_DOUBLE(object);
+      std::memcpy(next + 1, &real, sizeof real);
+    } else if (PyLong_CheckExact(object) && read_int64(object, integer)) {
+      put(Step::integer, packed::zigzag(integer));
+    } else if (object == Py_None || PyBool_Check(object)) {
+      out_.put(object == Py_None ? Step::null : object == Py_True ? Step::yes : Step::no);
+    } else {
+      write_once(object, Py_REFCNT(object) > owners, depth);
+    }
+  }
+
+  /// An immutable object is there for an alias only once it is whole. So one that contains itself is written again
+  /// where it recurs, and that copy ends at the mutable object through which it does.
+  void write_once(PyObject* raw, bool may_recur, Depth depth) {
+    if (depth.steps++ == kDeepestStep) throw Unfit{"is nested too deeply, or contains itself"};
+    const nb::object object = nb::borrow(raw);
+    const std::size_t offset = out_.size();
+    or_unfit([&] {
+      if (!may_recur && recurrences_ == 0) return write_object(object, nullptr, depth);
+      const auto [entry, is_new] = seen_.try_emplace(raw, Seen{object, offset, 0});
+      Seen& seen = entry->second;
+      if (seen.offset != 0) return put_alias(seen.offset);
+      recurrences_ += is_new ? 0 : 1;
+      write_object(object, &seen, depth);
+      recurrences_ -= is_new ? 0 : 1;
+      if (seen.offset == 0) seen.offset = offset;
+      if (seen.offset == offset) return;
+      flag(offset, packed::kReplaced);
+      put_alias(seen.offset);
+    });
+  }
+
+  /// For a mutable object, before its step: the receiver has it from the start.
+  void open(Seen* seen) const {
+    if (seen != nullptr) seen->offset = out_.size();
+  }
+
+  Depth enter(Depth depth, std::size_t entries) {
+    header_.entries += entries;
+    header_.depth = std::max(header_.depth, ++depth.containers);
+    return depth;
+  }
+
+  void write_object(nb::handle object, Seen* seen, Depth depth) {
+    PyObject* const raw = object.ptr();
+    if (PyUnicode_CheckExact(raw)) {
+      nb::object spare;
+      write_block(Step::text, view_of(object, spare));
+    } else if (PyTuple_CheckExact(raw)) {
+      write_items(Step::tuple, raw, depth);
+    } else if (PyList_CheckExact(raw)) {
+      open(seen);
+      write_items(Step::list, raw, depth);
+    } else if (PyDict_CheckExact(raw)) {
+      open(seen);
+      write_dict(raw, depth);
+    } else if (PyBytes_CheckExact(raw)) {
+      write_block(Step::bytes, {PyBytes_AS_STRING(raw), static_cast<std::size_t>(PyBytes_GET_SIZE(raw))});
+    } else if (const auto kind = kinds_.find(Py_TYPE(raw)); kind != kinds_.end()) {
+      write_state(object, kind->second, seen, depth);
+    } else {
+      write_other(object, seen, depth);
+    }
+  }
+
+  void write_block(Step step, std::string_view bytes) {
+    put(step, bytes.size());
+    out_.append(detail::bytes_of(bytes));
+  }
+
+  void write_items(Step step, PyObject* sequence, Depth depth) {
+    const Py_ssize_t length = PySequence_Fast_GET_SIZE(sequence);
+    put(step, length);
+    depth = enter(depth, length);
+    if (length >= kShortestColumn && write_column({PySequence_Fast_ITEMS(sequence), static_cast<std::size_t>(length)}))
+      return;
+    Py_ssize_t index = 0;
+    try {
+      // A to_state may change any container.
+      for (; index < length && PySequence_Fast_GET_SIZE(sequence) == length; ++index)
+        write(PySequence_Fast_GET_ITEM(sequence, index), 1, depth);
+    } catch (Unfit& unfit) {
+      unfit.within(nb::int_(index));
+      throw;
+    }
+    if (index != length) throw Unfit{"changed its size while it was read"};
+  }
+
+  /// False, with nothing written, unless all items are floats or all are ints of 64 bits.
+  bool write_column(std::span<PyObject* const> items) {
+    PyTypeObject* const type = Py_TYPE(items.front());
+    if ((type != &PyFloat_Type && type != &PyLong_Type) || Py_TYPE(items.back()) != type) return false;
+    const std::size_t start = out_.size();
+    out_.put(type == &PyFloat_Type ? Step::reals : Step::integers);
+    const bool is_whole = type == &PyFloat_Type ? write_reals(items) : write_integers<std::int8_t>(items);
+    if (!is_whole) out_.truncate(start);
+    return is_whole;
+  }
+
+  bool write_reals(std::span<PyObject* const> items) {
+    std::byte* next = out_.extend(items.size() * sizeof(double));
+    for (PyObject* item : items) {
+      if (!PyFloat_CheckExact(item)) return false;
+      const double real = PyFloat_AS_DOUBLE(item);
+      std::memcpy(std::exchange(next, next + sizeof real), &real, sizeof real);
+    }
+    return true;
+  }
+
+  /// Starts again with a wider type at the first item that needs one.
+  template <class T>
+  bool write_integers(std::span<PyObject* const> items) {
+    const std::size_t start = out_.size();
+    out_.put(std::uint8_t{sizeof(T)});
+    std::byte* next = out_.extend(items.size() * sizeof(T));
+    for (PyObject* item : items) {
+      std::int64_t integer = 0;
+      if (!PyLong_CheckExact(item) || !read_int64(item, integer)) return false;
+      if constexpr (sizeof(T) < sizeof integer) {
+        using Wider = std::conditional_t<sizeof(T) == 1, std::int16_t,
+                                         std::conditional_t<sizeof(T) == 2, std::int32_t, std::int64_t>>;
+        if (!std::in_range<T>(integer)) return out_.truncate(start), write_integers<Wider>(items);
+      }
+      std::memcpy(std::exchange(next, next + sizeof(T)), &integer, sizeof(T));
+    }
+    return true;
+  }
+
+  void write_dict(PyObject* dict, Depth depth) {
+    const Py_ssize_t size = PyDict_GET_SIZE(dict);
+    depth = enter(depth, size);
+    // The entries are held, as a to_state may change any container.
+    const std::size_t first = held_.size();
+    keys_.clear();
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
+      if (PyUnicode_CheckExact(key)) keys_.push_back(key);
+      held_.push_back(nb::borrow(key));
+      held_.push_back(nb::borrow(value));
+    }
+    const bool is_record = std::ssize(keys_) == size;
+    is_record ? put(Step::record, names_.group_of(keys_)) : put(Step::pairs, size);
+    for (std::size_t at = first, end = held_.size(); at < end; at += 2) {
+      if (!is_record) write_key(held_[at].ptr(), depth);
+      try {
+        write(held_[at + 1].ptr(), 2, depth);
+      } catch (Unfit& unfit) {
+        unfit.within(held_[at]);
+        throw;
+      }
+    }
+    held_.resize(first);
+  }
+
+  void write_key(PyObject* key, Depth depth) {
+    try {
+      write(key, 2, depth);
+    } catch (const Unfit& unfit) {
+      throw Unfit{unfit.text("has a key that is unfit: key")};
+    }
+  }
+
+  void write_other(nb::handle object, Seen* seen, Depth depth) {
+    std::optional<Array> array = view_array(object, Access::exact, streams_.loan);
+    if (array && is_enough(*array, object)) return write_array(std::move(*array));
+    Codec codec(
+        values_function<"codec_to_send">()(object, conversion_.allow_pickle, conversion_.as_torch, array.has_value()));
+    nb::object spare;
+    const std::string_view tag = view_of(codec.tag(), spare);
+    const bool is_pickle = tag == "pickle";
+    streams_.needs_user_code |= is_pickle || is_class_tag(tag) || tag == "type" || tag == "ZoneInfo";
+    Kind kind{codec, is_pickle || tag.empty() ? 0 : names_.group_of(std::array{codec.tag().ptr()}), is_pickle};
+    if (!codec.is_by_type()) return write_state(object, kind, seen, depth);
+    types_.push_back(nb::borrow(object.type()));
+    write_state(object, kinds_.emplace(Py_TYPE(object.ptr()), kind).first->second, seen, depth);
+  }
+
+  /// Whether a tensor's elements are all that is to arrive.
+  bool is_enough(const Array& array, nb::handle object) const {
+    if (!conversion_.as_torch || !is_torch_tag(array.tag)) return true;
+    if (array.tensor.is_contiguous() && nb::len(take(PyObject_GenericGetDict(object.ptr(), nullptr))) == 0) return true;
+    return !values_function<"has_more_than_elements">()(object).is(Py_True);
+  }
+
+  /// torch's tensors that are one view, as tied weights are in a state dict, travel as one.
+  void write_array(Array array) {
+    put(Step::tensor, array.tag.empty() ? 0 : 1 + names_.group_of(array.tag));
+    const Tensor& tensor = array.tensor;
+    std::size_t index = tensors_.size();
+    if (tensor.numel() != 0 && is_torch_tag(array.tag)) {
+      std::size_t& known = views_.try_emplace(tensor.raw_data(), index).first->second;
+      const Tensor* other = known < index ? &tensors_[known].as<Tensor>() : nullptr;
+      const bool is_same = other != nullptr && other->raw_data() == tensor.raw_data() &&
+                           other->dtype() == tensor.dtype() && other->shape() == tensor.shape() &&
+                           other->strides() == tensor.strides() && other->device() == tensor.device();
+      is_same ? index = known : known = index;
+    }
+    if (index == tensors_.size()) tensors_.emplace_back(std::move(array.tensor));
+    out_.put_count(index - 1);
+  }
+
+  void write_state(nb::handle object, Kind& kind, Seen* seen, Depth depth) {
+    if (kind.is_pickle) return write_pickled(object);
+    if (!conversion_.allow_pickle || !kind.codec.has_own_pickling() || is_on_trial_)
+      return write_tagged(object, kind, seen, depth);
+    // Such a class knows how to leave out what cannot be sent, so it is pickled whole if any of its fields would be.
+    const std::size_t start = out_.size();
+    const auto before = std::tuple(header_, tensors_.size(), held_.size(), recurrences_);
+    try {
+      is_on_trial_ = true;
+      write_tagged(object, kind, seen, depth);
+      is_on_trial_ = false;
+    } catch (const Unfit&) {
+      is_on_trial_ = false;
+      out_.truncate(start);
+      header_ = std::get<0>(before);
+      tensors_.resize(std::get<1>(before));
+      held_.resize(std::get<2>(before));
+      recurrences_ = std::get<3>(before);
+      std::erase_if(seen_, [start](const auto& entry) { return entry.second.first > start; });
+      for (auto& [raw, other] : seen_) other.offset = other.offset < start ? other.offset : 0;
+      kind.is_pickle = streams_.needs_user_code = true;
+      write_pickled(object);
+    }
+  }
+
+  void write_tagged(nb::handle object, const Kind& kind, Seen* seen, Depth depth) {
+    const nb::object state = nb::steal(PyObject_CallOneArg(kind.codec.to_state().ptr(), object.ptr()));
+    if (!state) {
+      nb::python_error error;
+      message_of(error);
+      throw Unfit{string_of(values_function<"why_not_sent">()(object, error.value()))};
+    }
+    if (nb::len(kind.codec.tag()) == 0) return write_object(state, seen, depth);
+    if (!kind.codec.shell().is_none()) open(seen);
+    put(Step::tagged, kind.group);
+    write(state.ptr(), 1, depth);
+  }
+
+  void write_pickled(nb::handle object) {
+    if (is_on_trial_) throw Unfit{"needs pickle"};
+    if (tries_each_pickle_) pickle_of(nb::make_tuple(object), false);
+    if (!pickled_) pickled_ = nb::list();
+    put(Step::pickled, nb::len(pickled_));
+    if (PyList_Append(pickled_.ptr(), object.ptr()) != 0) throw nb::python_error();
+  }
+
+  static nb::object pickle_of(nb::handle leaves, bool warns) {
+    return values_function<"pickle_leaves">()(leaves, warns);
+  }
+
+  /// One pickle holds all such leaves, which is quicker than one each and keeps what they share.
+  void write_pickle() {
+    if (!pickled_) return out_.put_count(0);
+    try {
+      or_unfit([this] {
+        const nb::object bytes = pickle_of(pickled_, conversion_.as_torch);
+        out_.put_text({PyBytes_AS_STRING(bytes.ptr()), nb::len(bytes)});
+      });
+    } catch (const Unfit& unfit) {
+      throw PicklingFailed{unfit};
+    }
+  }
+
+  const Conversion& conversion_;
+  Streams& streams_;
+  ByteWriter& out_;
+  const bool tries_each_pickle_;
+  packed::Header header_{};
+  List tensors_;
+  std::pmr::monotonic_buffer_resource arena_;
+  NameGroups names_{arena_};
+  std::pmr::unordered_map<PyObject*, Seen> seen_{&arena_};
+  std::pmr::unordered_map<PyTypeObject*, Kind> kinds_{&arena_};
+  std::pmr::unordered_map<const void*, std::size_t> views_{&arena_};  // the last tensor at each address
+  std::vector<nb::object> types_;                                     // of kinds_
+  std::vector<nb::object> held_;                                      // the keys and values of the open dicts
+  std::vector<PyObject*> keys_;
+  nb::object pickled_;
+  int recurrences_ = 0;  // while there is one, even an object with one owner is met again
+  bool is_on_trial_ = false;
+};
+
+}  // namespace
+
+Streams::~Streams() {
+  if (!buffers_.empty()) keep_buffer(std::move(buffers_[0]));
+}
+
+void Streams::add(nb::handle object, const Conversion& conversion) {
+  ByteWriter& out = buffers_.emplace_back(take_buffer());
+  try {
+    dicts.push_back(StreamWriter(conversion, *this, out, false).run(object));
+  } catch (const PicklingFailed& all_together) {
+    try {
+      StreamWriter(conversion, *this, out, true).run(object);
+    } catch (const PicklingFailed&) {  // NOLINT(bugprone-empty-catch)
+    }
+    throw all_together.unfit;
+  } catch (const std::bad_alloc&) {
+    throw Unfit{"cannot be converted: out of memory"};
+  }
+}
+
+}  // namespace dictcomm::python

@@ -1,9 +1,15 @@
 """Times the Python package beside torch.distributed with Gloo and mpi4py, on 2 ranks under mpirun.
 
-Contenders take turns in blocks. A call's time is the slower rank's, and includes freeing its result.
+Contenders take turns in blocks. A call's time is the slower rank's, and includes freeing its result. Arguments
+select the rows that have all of those words.
 """
 
+import dataclasses
+import datetime
+import gc
+import pathlib
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,6 +29,39 @@ Call = Callable[[], Any]
 WORLD = MPI.COMM_WORLD
 BLOCKS = 7
 BLOCK_SECONDS = 0.15
+
+
+@dataclasses.dataclass
+class Sample:
+    index: int
+    name: str
+    score: float
+    tags: list[str]
+
+
+def plain_objects(rank: int) -> dict[str, tuple[float, Any]]:
+    """Each with its mark. All lack tensors, so that pickle is at its best."""
+    random = np.random.default_rng(rank)
+    ids, reals = random.integers(0, 1 << 30, 2_000_000).tolist(), random.random((100_000, 5)).tolist()
+    results = [
+        {"image_id": ids[index], "category_id": index % 80, "bbox": row[:4], "score": row[4]}
+        for index, row in enumerate(reals)
+    ]
+    return {
+        "2 million ints": (2, ids),
+        "100,000 tuples": (2, [(ids[index], row[0], f"{index}.jpg") for index, row in enumerate(reals)]),
+        "100,000 COCO results": (2, results),
+        "1,000 dataclasses": (2, [Sample(ids[index], f"{index}.jpg", reals[index][0], ["val"]) for index in range(1000)]),
+        "100,000 strings": (1, [f"a caption of image {each}" for each in ids[:100_000]]),
+        "100,000 integer keys": (1, dict(zip(ids, (row[0] for row in reals), strict=False))),
+        "a set of 100,000 ints": (1, set(ids[:100_000])),
+        "10,000 dates and paths": (
+            1,
+            [(datetime.datetime.fromtimestamp(each), pathlib.Path(f"data/{each}")) for each in ids[:10_000]],
+        ),
+        "16 MiB of bytes": (1, random.bytes(16 << 20)),
+        "one int": (1, rank),
+    }
 
 
 def workload(name: str, rank: int, wrap: Callable[[Any], Any]) -> dict[Any, Any]:
@@ -47,7 +86,7 @@ def is_equal(a: Any, b: Any) -> bool:
         return list(a) == list(b) and all(is_equal(a[key], b[key]) for key in a)
     if isinstance(a, list):
         return len(a) == len(b) and all(map(is_equal, a, b))
-    return type(a) is type(b) and np.array_equal(a, b)
+    return type(a) is type(b) and bool(np.array_equal(a, b) if hasattr(a, "dtype") else a == b)
 
 
 def time_calls(call: Call, count: int) -> list[float]:
@@ -63,6 +102,8 @@ def time_calls(call: Call, count: int) -> list[float]:
 
 def compare(row: str, mark: float | None, expected: Any, ours: Call, peers: dict[str, Call]) -> None:
     """Prints a row against the fastest of the peers."""
+    if not all(word in row for word in sys.argv[1:]):
+        return
     calls = {"dictcomm": ours, **peers}
     wrong = WORLD.allreduce([name for name, call in calls.items() if not is_equal(call(), expected)])
     if wrong:
@@ -119,6 +160,14 @@ def compare_gathers(name: str, torch_mark: float, mpi_mark: float | None) -> Non
     compare(f"`all_gather`, `{name}` in NumPy", mpi_mark, arrays, lambda: comm.all_gather(mine), peers)
 
 
+def compare_plain_objects() -> None:
+    everyones = [plain_objects(rank) for rank in range(WORLD.size)]
+    gc.freeze()  # or each collection would go through all the workloads
+    for name, (mark, mine) in everyones[WORLD.rank].items():
+        expected, peer = [each[name][1] for each in everyones], {"torch": gather_with(dist, mine)}
+        compare(f"`all_gather_object`, {name}", mark, expected, gather_with(dictcomm.torch, mine), peer)
+
+
 def compare_reductions() -> None:
     tensors = [workload("losses", rank, torch.tensor) for rank in range(WORLD.size)]
     mine, means = tensors[WORLD.rank], {key: total / WORLD.size for key, total in add_by_key(tensors).items()}
@@ -144,6 +193,7 @@ def main() -> None:
         compare_gathers("eval", 30, 2)
         compare_gathers("detections", 15, None)
         compare_gathers("features", 15, None)
+        compare_plain_objects()
         dist.destroy_process_group()
         WORLD.Barrier()
 

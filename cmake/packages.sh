@@ -132,7 +132,7 @@ get_binding_packages() {
   python_cmake_args=(-DDICTCOMM_BUILD_PYTHON=ON)
   [[ $route != system ]] || return 0
   can_get_torch || die "the Python tests need micromamba, mamba or conda on PATH, or DICTCOMM_DEPS=system"
-  get_torch_packages scikit-learn nanobind dlpack pytest hypothesis pycocotools "$@"
+  get_torch_packages scikit-learn nanobind dlpack pytest hypothesis pycocotools python-xxhash "$@"
   python_cmake_args+=("-DPython_EXECUTABLE=$deps_dir/torch/bin/python")
 }
 

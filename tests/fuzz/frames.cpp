@@ -1,4 +1,4 @@
-// Frames, and Cereal objects.
+// Frames, Cereal objects and packed streams.
 #include <optional>
 #include <sstream>
 
@@ -7,6 +7,7 @@
 
 #include "base/hash.hpp"
 #include "serialization/frame.hpp"
+#include "serialization/packed.hpp"
 #include "serialization/tensor_access.hpp"
 #include "tests/fuzz/targets.hpp"
 #include "tests/support/user_types.hpp"
@@ -20,7 +21,8 @@ enum class Mode : std::uint8_t {
   whole,      ///< a frame
   in_parts,   ///< its counts and its structure, from which the lengths follow, so that insertions get past them
   from_peer,  ///< the same, read as between ranks
-  object      ///< of version 1, which has no checksum before Cereal reads it
+  object,     ///< of version 1, which has no checksum before Cereal reads it
+  packed      ///< the length of a stream's steps, and all that follows its header
 };
 
 struct Checkpoint {
@@ -98,15 +100,44 @@ void read_from_peer(const Bytes& frame) {
   detail::encode_frame(Dict(dict));
 }
 
+void read_packed(ByteReader parts) {
+  namespace packed = detail::packed;
+  ByteWriter stream;
+  stream.put(packed::Header{0, 0, sizeof(packed::Header) + parts.get_count()});
+  stream.append(parts.rest());
+  const List tensors{Tensor::view(stream.data(), DType::u8, {stream.size()}), Tensor::from({1.0, 2.0})};
+  const Dict dict = packed::expand({{packed::kWholeKey, Value::tagged(packed::kTag, tensors)}}, {32, 4096, 1 << 20});
+  std::ostringstream() << dict;
+}
+
+/// ({"id": [1, 2]}, the same again, {"a": tensor}, a pickled leaf, tagged 0.5)
+Bytes packed_seed() {
+  using enum detail::packed::Step;
+  ByteWriter steps;
+  const auto put = [&steps](auto... bytes) { (steps.put(static_cast<std::uint8_t>(bytes)), ...); };
+  put(tuple, 5, static_cast<unsigned>(record) | detail::packed::kShared, 0, list, 2, integers, 1, 1, 2);
+  put(alias, sizeof(detail::packed::Header) + 2, pairs, 1, text, 1, 'a', tensor, 1, 0, pickled, 0, tagged, 0, real);
+  steps.put(0.5);
+  ByteWriter parts;
+  parts.put_count(steps.size());
+  parts.append(steps.view());
+  parts.put_text("pickle");
+  parts.put_count(1);
+  parts.put_text("id");
+  return seed(static_cast<unsigned>(Mode::packed), parts.view());
+}
+
 void run(ByteView input) {
   ByteReader reader(input);
-  switch (reader.get_enum(Mode::object)) {
+  switch (reader.get_enum(Mode::packed)) {
     case Mode::whole:
       return read_whole(with_checksum(copy_of(reader.rest())));
     case Mode::in_parts:
       return read_whole(assemble(reader));
     case Mode::from_peer:
       return read_from_peer(assemble(reader));
+    case Mode::packed:
+      return read_packed(reader);
     case Mode::object:
       Checkpoint checkpoint;
       return detail::load_bytes(checkpoint, {reader.rest(), true});
@@ -150,7 +181,7 @@ std::vector<Bytes> seeds() {
     const auto tensor = [dtype](const Shape& shape) { return Tensor::view(kZeros, static_cast<DType>(dtype), shape); };
     dicts.push_back({{"matrix", tensor({2, 3})}, {"scalar", tensor({})}, {"empty", tensor({0, 4})}});
   }
-  std::vector<Bytes> all;
+  std::vector<Bytes> all{packed_seed()};
   for (const Dict& dict : dicts) {
     all.push_back(seed(static_cast<unsigned>(Mode::whole), detail::encode_frame(dict)));
     for (const Mode mode : {Mode::in_parts, Mode::from_peer}) all.push_back(take_apart(mode, dict));

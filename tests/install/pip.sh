@@ -31,12 +31,14 @@ esac
 rm -rf checkout origin.git
 
 cat >job.py <<'END'
-import importlib.resources, importlib.util, pathlib, sys
+import importlib.metadata, importlib.resources, importlib.util, pathlib, sys
 import dictcomm
 
 comm = dictcomm.connect()
 assert comm.all_reduce({"a": 1, comm.rank: 2.5}) == {"a": 2, 0: 2.5, 1: 2.5}
 assert importlib.util.find_spec("torch") is None
+(hook,) = importlib.metadata.entry_points(group="torch.backends")
+hook.load()()
 assert all((importlib.resources.files(dictcomm) / name).is_file() for name in ("py.typed", "_native.pyi"))
 loaded = [line for line in pathlib.Path("/proc/self/maps").read_text().splitlines() if "libucp" in line]
 assert loaded and all(sys.argv[1] in line for line in loaded), loaded

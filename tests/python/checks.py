@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import enum
 import struct
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 import pytest
@@ -32,6 +34,32 @@ def fingerprint(value):
             {**{field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, **vars(value)}
         )
     return cls, struct.pack("d", value) if cls is float else value
+
+
+def graph(value, seen=None):
+    """As fingerprint, for whatever pickle can take, and equal only if the same objects are shared."""
+    seen = {} if seen is None else seen
+    torch = sys.modules["torch"]
+    atoms = (type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented), torch.dtype)
+    if type(value) in atoms or isinstance(value, np.generic | np.dtype | enum.Enum) or callable(value):
+        return fingerprint(value)
+    if isinstance(value, torch.layout | torch.memory_format) or (type(value) is tuple and not value):
+        return value
+    if id(value) in seen:
+        return "again", seen[id(value)][0]
+    seen[id(value)] = len(seen), value
+    if isinstance(value, torch.Tensor):
+        elements = value.stride() if value.is_meta else fingerprint(value.to_dense())
+        return type(value), value.layout, value.dtype, value.shape, value.requires_grad, elements
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return fingerprint(value)
+    if isinstance(value, set | frozenset):  # whose order is chance
+        return type(value), sorted(repr(graph(item)) for item in value)
+    if type(value) in (list, tuple, dict):
+        parts = [part for entry in value.items() for part in entry] if type(value) is dict else value
+    else:
+        parts = [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)]
+    return type(value), [graph(part, seen) for part in parts]
 
 
 def assert_identical(actual, expected):

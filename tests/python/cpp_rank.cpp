@@ -16,7 +16,7 @@ void share_values(Communicator& comm, bool is_async) {
   };
   EXPECT_IDENTICAL(all_gather(weights(2)).at(0), weights(1));
   EXPECT_IDENTICAL(all_gather(score(2)).at(0), score(1));
-  EXPECT_EQ(all_gather({}).at(0).at("half").tag(), "pickle");
+  EXPECT_EQ(all_gather({}).at(0).at("f").tag(), "pickle.item");
   EXPECT_ERROR(all_gather({{"s", Value::tagged("class:Other", 1)}}), Errc::invalid_argument, "on rank 0", "Other");
   EXPECT_IDENTICAL((is_async ? comm.all_reduce_async(score(2)).get() : comm.all_reduce(score(2))).values, score(3));
   Dict mine = weights(2);
@@ -36,11 +36,28 @@ void share_rooted(Communicator& comm) {
   EXPECT_IDENTICAL(mine, weights(1));
 }
 
+void share_parts(Communicator& comm) {
+  const Dict objects = comm.recv(0);
+  const List halves{0.5, 0.5, 0.5, 0.5};
+  EXPECT_IDENTICAL(objects.at("ids"), Value(List{0, 1, 2, 3, 4}));
+  EXPECT_IDENTICAL(objects.at("twice"), Value::tagged("tuple", List{halves, halves}));
+  comm.send(objects, 0);
+  EXPECT_ERROR(comm.all_gather({}), Errc::invalid_argument, "contains itself");
+  EXPECT_IDENTICAL(comm.scatter({}, 0), score(1));
+  EXPECT_IDENTICAL(comm.all_to_all(std::vector{score(2), Dict{}}).at(0), score(1));
+  comm.gather_each(score(2), 0, {});
+  std::vector<Dict> taken;
+  comm.gather_each(score(2), 1, [&](int /*rank*/, Dict dict) { taken.push_back(std::move(dict)); });
+  ASSERT_EQ(taken.size(), 2);
+  EXPECT_IDENTICAL(taken[0], score(1));
+}
+
 TEST(BesidePython, SharesEveryCall) {
   Communicator comm = Communicator::connect();
   share_values(comm, false);
   share_values(comm, true);
   share_rooted(comm);
+  share_parts(comm);
   EXPECT_IDENTICAL(comm.all_gather(score(2)).at(0), score(1));  // async on rank 0
   EXPECT_EQ(comm.agree(weights(2)).holders("w"), (std::vector{0, 1}));
   EXPECT_EQ(comm.split(0).all_reduce(2).as<int>(), 3);

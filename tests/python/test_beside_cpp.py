@@ -1,10 +1,10 @@
 """This process is rank 0, and cpp_rank.cpp is rank 1."""
 
 import dataclasses
-import fractions
 import os
 import subprocess
 import uuid
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def weights(value):
 def share_values(comm):
     assert_identical(comm.all_gather(weights(1)), [weights(1), weights(2)])
     assert comm.all_gather(score(1)) == [score(1), score(2)]
-    pickled = {"half": fractions.Fraction(1, 2)}
+    pickled = {"f": len}
     assert comm.all_gather(pickled, allow_pickle=True) == [pickled, {}]
     with pytest.raises(dictcomm.InvalidArgumentError, match=r"on rank 0, .* Other, which is unknown here"):
         comm.all_gather(score(1))
@@ -48,6 +48,22 @@ def share_rooted(comm):
     comm.broadcast_in_place(weights(1), 0)
 
 
+def share_parts(comm):
+    shared = [0.5] * 4
+    objects = {"ids": list(range(5)), "twice": (shared, shared), 7: {(1, 2): Fraction(1, 2), "f": len}}
+    comm.send(objects, 1, allow_pickle=True)
+    assert comm.recv(1, allow_pickle=True) == objects
+    shared.append(shared)
+    with pytest.raises(dictcomm.InvalidArgumentError, match="on rank 1, .*contains itself"):
+        comm.all_gather(shared)
+    assert comm.scatter([score(0), score(1)], 0) == score(0)
+    assert comm.all_to_all([None, score(1)]) == [None, score(2)]
+    taken = []
+    comm.gather_each(score(1), 0, take=lambda _, value: taken.append(value))
+    assert taken == [score(1), score(2)]
+    comm.gather_each(score(1), 1)
+
+
 @pytest.mark.parametrize("direct_ranks", ["8", "1"])
 def test_a_cpp_rank_shares_every_call(direct_ranks):
     dictcomm.register(Score, name="Score")
@@ -61,6 +77,7 @@ def test_a_cpp_rank_shares_every_call(direct_ranks):
         share_values(comm)
         share_values(comm)  # async on rank 1
         share_rooted(comm)
+        share_parts(comm)
         assert comm.all_gather_async(score(1)).get() == [score(1), score(2)]
         assert comm.agree(weights(1)).holders("w") == [0, 1]
         assert comm.split(0).all_reduce({"value": 1}) == {"value": 3}

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import datetime
-import fractions
 
 import numpy as np
 import pytest
@@ -11,6 +10,13 @@ import pytest
 import dictcomm
 from checks import all_fail, assert_identical
 from dictcomm import InvalidArgumentError
+
+
+class Half:
+    """Only pickle can carry it."""
+
+    def __eq__(self, other):
+        return isinstance(other, Half)
 
 
 @pytest.fixture
@@ -87,6 +93,57 @@ def test_broadcast_in_place_makes_all_equal_to_the_root(comm, last):
     assert_identical(mine, state(last))
 
 
+def test_scatter_and_all_to_all_give_each_rank_its_part(comm, last):
+    def part(sender, receiver):
+        return {(sender, receiver): np.full(100_000 * receiver, sender)} if receiver != 1 else None
+
+    ranks = range(comm.size)
+    mine = [part(comm.rank, receiver) for receiver in ranks]
+    assert_identical(comm.scatter(mine if comm.rank == last else None, last), part(last, comm.rank))
+    assert_identical(comm.all_to_all(mine), [part(sender, comm.rank) for sender in ranks])
+    with all_fail(comm, InvalidArgumentError, [last], "parts", str(comm.size)):
+        comm.all_to_all([*mine, None] if comm.rank == last else mine)
+    with all_fail(comm, InvalidArgumentError, [last], f"parts[{last}]['f'] is of type object"):
+        comm.scatter([*mine[:last], {"f": object()}], last)
+
+
+def test_gather_each_hands_the_root_one_value_at_a_time(comm, last):
+    taken = []
+    comm.gather_each({comm.rank}, last, take=lambda rank, value: taken.append((rank, value)))
+    assert taken == ([(rank, {rank}) for rank in range(comm.size)] if comm.rank == last else [])
+    with all_fail(comm, InvalidArgumentError, [0], "ZeroDivisionError"):
+        comm.gather_each(comm.rank, take=lambda rank, value: 1 / (value - last))
+    with all_fail(comm, InvalidArgumentError, [0], "take"):
+        comm.gather_each(comm.rank)
+
+
+def test_send_and_recv_concern_two_ranks(comm, last, many):
+    values = [{"w": np.arange(1 << 18)}, (1, "a"), None]
+    if comm.rank == 0:
+        for value in values:
+            comm.send(value, last)
+    if comm.rank == last:
+        assert_identical([comm.recv(0) for _ in values], values)
+    for error, words, sender, receiver in [
+        (dictcomm.CallMismatchError, "step/1", {"value": 1, "label": "step/1"}, {"label": "step/2"}),
+        (InvalidArgumentError, "is of type object", {"value": object()}, {}),
+        (InvalidArgumentError, "is a pickle", {"value": Half(), "allow_pickle": True}, {}),
+    ]:
+        if comm.rank in (0, last):
+            with pytest.raises(error, match=words):
+                comm.send(to=last, **sender) if comm.rank == 0 else comm.recv(0, **receiver)
+    assert comm.all_reduce(1) == comm.size
+
+
+def test_bitwise_operations(comm):
+    mine = {"or": 1 << comm.rank, "and": np.full(2, 255 ^ 1 << comm.rank, "u1"), "xor": True}
+    result = comm.all_reduce(mine, op="bit_or", rules={"and": "bit_and", "xor": "bit_xor"})
+    bits = (1 << comm.size) - 1
+    assert_identical(dict(result), {"or": bits, "and": np.full(2, 255 ^ bits, "u1"), "xor": comm.size % 2 == 1})
+    with all_fail(comm, InvalidArgumentError, list(range(comm.size)), "bit_or"):
+        comm.all_reduce(0.5, op="bit_or")
+
+
 def test_async_calls_run_in_order(comm):
     grads = {"w": np.ones(100_000), "n": 1}
     futures = [
@@ -142,8 +199,8 @@ def test_one_ranks_bad_option_is_an_error_on_all(comm, last, options, words):
 
 @pytest.mark.parametrize("call", ["all_gather", "gather", "all_reduce", "agree"])
 def test_one_ranks_unknown_type_is_an_error_on_all(comm, last, call):
-    with all_fail(comm, InvalidArgumentError, [last], f"on rank {last}, value['f'][0] is of type range", "register"):
-        getattr(comm, call)({"f": [range(3) if comm.rank == last else 1]})
+    with all_fail(comm, InvalidArgumentError, [last], f"on rank {last}, value['f'][0] is of type object", "register"):
+        getattr(comm, call)({"f": [object() if comm.rank == last else 1]})
 
 
 def test_each_recoverable_code_has_its_class(comm, last, many):
@@ -164,7 +221,7 @@ def test_each_recoverable_code_has_its_class(comm, last, many):
 
 @pytest.mark.parametrize("call", ["all_gather", "gather", "broadcast"])
 def test_pickle_needs_every_receiver_to_opt_in(comm, last, many, call):
-    half = fractions.Fraction(1, 2)
+    half = Half()
     root = {"gather": {"root": last}, "broadcast": {"root": 0}}.get(call, {})
     assert getattr(comm, call)(half, allow_pickle=True, **root) in (half, [half] * comm.size, [])
     with all_fail(comm, InvalidArgumentError, [last], f"{call} #", "rank 0's value is a pickle"):
@@ -210,7 +267,7 @@ def test_one_ranks_bad_root_color_or_flag_is_an_error_on_all(comm, last):
 
 
 def test_an_async_call_meets_a_blocking_one_that_confirms(comm, many):
-    half = fractions.Fraction(1, 2)
+    half = Half()
 
     def gather(allow_pickle):
         if comm.rank == 0:
@@ -233,7 +290,7 @@ def test_only_values_that_need_the_users_code_take_a_round_to_confirm(comm, many
 
     _, rounds = cost(comm.barrier)
     assert cost(lambda: comm.gather({1, 2}, allow_pickle=True)) == (1, rounds)
-    value = fractions.Fraction(1, 2) if comm.rank == 1 else None
+    value = Half() if comm.rank == 1 else None
     assert cost(lambda: comm.gather(value, allow_pickle=True)) == (1, 2 * rounds)
 
 

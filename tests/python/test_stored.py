@@ -1,4 +1,4 @@
-"""Frames that commit abd8fea wrote. With version_1.hex, which test_values.py opens, they have every tag."""
+"""Stored frames of each format version. With version_1.hex, which test_values.py opens, they have every tag."""
 
 import collections
 import dataclasses
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 import dictcomm
-from checks import assert_identical
+from checks import assert_identical, graph
+from kinds import KINDS
 
 HERE = Path(__file__).parent
 
@@ -65,10 +66,28 @@ def test_stored_objects_open_whole():
     assert opened[7]._metadata == STATE._metadata
 
 
+def shared_and_pickled():
+    loop = ([], torch.ones(2))
+    loop[0].append(loop)
+    return [loop, loop[1], len]
+
+
+def test_a_frame_of_format_version_2_opens_whole():
+    """It is encode([KINDS, shared_and_pickled()], allow_pickle=True)."""
+    stored = frame("version_2.hex")
+    assert stored[4] == 2
+    assert graph(dictcomm.decode(stored, allow_pickle=True)) == graph([KINDS, shared_and_pickled()])
+
+
 def test_every_tag_of_the_format_is_in_a_stored_frame():
     table = (HERE.parents[1] / "docs/format.md").read_text().split("| Tag | On |")[1]
     tags = [tag for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for tag in re.findall("`(.*?)`", cell)]
     assert {"torch", "pickle"} < set(tags)
     stored = frame("version_1.hex") + frame("version_1_objects.hex")
-    whole_tags = [tag + "stable.Access" if tag == "class:" else tag for tag in tags]
-    assert [tag for tag in whole_tags if bytes([9, len(tag)]) + tag.encode() not in stored] == []
+    whole = {"class:": "class:stable.Access", "object:": "object:kinds:Batch"}
+
+    def is_stored(tag):
+        text = bytes([len(tag)]) + tag.encode()
+        return b"\x09" + text in stored or b"\x01" + text in frame("version_2.hex")
+
+    assert [tag for tag in tags if not is_stored(whole.get(tag, tag))] == []

@@ -1,6 +1,6 @@
 """Tensors whose memory does not simply hold their elements, on 2 ranks. Rank 1 has the odd one."""
 
-import types
+import functools
 
 import pytest
 import torch
@@ -52,7 +52,6 @@ ODD = {
     **{name: (make, "storage") for name, make in SHORT.items()},
     "distributed": (distributed, "full_tensor()"),
     "fake": (fake, "no data"),
-    "meta": (lambda: torch.ones(9, device="meta")[2:], "no data"),
     "uninitialised": (torch.nn.UninitializedParameter, "forward"),
     "functional": (lambda: torch._to_functional_tensor(torch.ones(9)[2:]), "outside"),
     "zero": (lambda: torch._efficientzerotensor(9), "clone()"),
@@ -60,27 +59,36 @@ ODD = {
     "unaligned": (lambda: torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1), "clone()"),
     "nested": (lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), "unbind()"),
     "jagged": (lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged), "unbind()"),
-    "coo": (lambda: torch.eye(2).to_sparse(), "to_dense()"),
-    "csr": (lambda: torch.eye(2).to_sparse_csr(), "to_dense()"),
     "quantized": (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "dequantize()"),
     "four bits": (lambda: torch.ones(2, dtype=torch.uint8).view(torch.uint4), "view(torch.uint8)"),
-    "subclass": (lambda: torch.ones(2).as_subclass(Subclass), "as_subclass(torch.Tensor)"),
     "wrapper": (lambda: TwoTensor(torch.ones(2), torch.ones(2)), "dictcomm.register"),
 }
 
 
-def check_all_calls_refuse(comm, odd, remedy):
-    mine = {"w": [odd if comm.rank == 1 else torch.ones(2)]}
-    for call in (
-        comm.all_gather,
-        comm.gather,
+NOT_DENSE = {
+    "meta": (lambda: torch.ones(9, device="meta")[2:], "no data"),
+    "coo": (lambda: torch.eye(2).to_sparse(), "to_dense()"),
+    "csr": (lambda: torch.eye(2).to_sparse_csr(), "to_dense()"),
+}
+
+
+def sending_calls(comm):
+    return [comm.all_gather, comm.gather, lambda value: comm.broadcast(value, 1)]
+
+
+def matching_calls(comm):
+    return [
         comm.all_reduce,
         comm.all_reduce_in_place,
         comm.broadcast_in_place,
-        lambda value: comm.broadcast(value, 1),
         lambda value: comm.broadcast_in_place(value, 1),
         lambda value: comm.all_reduce_async(value).get(),
-    ):
+    ]
+
+
+def check_calls_refuse(comm, calls, odd, remedy):
+    mine = {"w": [odd if comm.rank == 1 else torch.ones(2)]}
+    for call in calls:
         with all_fail(comm, InvalidArgumentError, [1], "value['w'][0] is", remedy):
             call(mine)
 
@@ -88,7 +96,32 @@ def check_all_calls_refuse(comm, odd, remedy):
 @pytest.mark.parametrize("name", ODD)
 def test_a_tensor_that_cannot_be_read_is_an_error_on_all(comm, name):
     make, remedy = ODD[name]
-    check_all_calls_refuse(comm, make(), remedy)
+    check_calls_refuse(comm, sending_calls(comm) + matching_calls(comm), make(), remedy)
+
+
+@pytest.mark.parametrize("name", NOT_DENSE)
+def test_only_dense_elements_are_reduced_or_written(comm, name):
+    make, remedy = NOT_DENSE[name]
+    check_calls_refuse(comm, matching_calls(comm), make(), remedy)
+
+
+def test_a_subclass_that_holds_its_elements_is_reduced_but_not_sent(comm):
+    mine = {"w": torch.ones(2).as_subclass(Subclass)}
+    assert_identical(comm.all_reduce(mine)["w"], torch.full((2,), 2.0))
+    comm.all_reduce_in_place(mine)
+    assert (type(mine["w"]), mine["w"].tolist()) == (Subclass, [2, 2])
+    check_calls_refuse(comm, sending_calls(comm), mine["w"], "as_subclass(torch.Tensor)")
+
+
+def test_tied_weights_stay_tied_and_an_array_is_sent_once(comm):
+    model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(9, 4), "head": torch.nn.Linear(4, 9, bias=False)})
+    model.head.weight = model.embed.weight
+    state = comm.broadcast(model.state_dict())
+    assert state["embed.weight"].data_ptr() == state["head.weight"].data_ptr()
+    before = comm.stats().bytes_received
+    arrays = comm.broadcast([torch.ones(2048).numpy()] * 4096)
+    assert comm.stats().bytes_received - before < 40_000
+    assert (len(arrays), len(set(map(id, arrays))), arrays[0].sum()) == (4096, 1, 2048)
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])
@@ -109,7 +142,7 @@ def test_a_short_storage_is_neither_pickled_nor_joined_nor_stored(comm, name):
         comm.all_gather({"w": odd if comm.rank == 1 else None}, allow_pickle=True)
     if type(odd) is not Subclass:
         with all_fail(comm, InvalidArgumentError, [1], "value['w'] is", "storage"):
-            comm.all_gather({"w": types.SimpleNamespace(inside=odd) if comm.rank == 1 else None}, allow_pickle=True)
+            comm.all_gather({"w": functools.partial(len, odd) if comm.rank == 1 else None}, allow_pickle=True)
     for call in (dictcomm.encode, lambda value: dictcomm.concat([value])):
         with pytest.raises(InvalidArgumentError, match=r"\['w'\] is .* storage"):
             call({"w": odd})
@@ -133,10 +166,9 @@ def test_a_storage_that_is_just_long_enough_is_read(comm):
 
 
 def test_pickle_still_carries_what_torch_can_pickle(comm):
-    mine = [torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.ones(2).as_subclass(Subclass)]
-    sparse, meta, subclass = comm.broadcast(mine, 1, allow_pickle=True)
-    assert sparse.to_dense().equal(torch.eye(2))
-    assert (meta.is_meta, type(subclass), subclass.tolist()) == (True, Subclass, [1, 1])
+    mine = [ODD["quantized"][0](), torch.ones(2).as_subclass(Subclass)]
+    quantized, subclass = comm.broadcast(mine, 1, allow_pickle=True)
+    assert (quantized.dequantize().tolist(), type(subclass), subclass.tolist()) == ([1, 1], Subclass, [1, 1])
 
 
 def test_a_conjugate_or_negative_view_is_read_right_and_never_written(comm):

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import dictcomm
+import kinds
 from checks import all_fail, assert_identical
 
 
@@ -157,9 +158,8 @@ def test_calls_keep_no_reference_to_their_inputs(comm):
         (np.ma.array([1], mask=[True]), ["MaskedArray"]),
         (np.zeros(1, "O,i4"), ["numpy.ndarray of dtype"]),
         (objects(Stranger()), ["Stranger"]),
-        (torch.ones(2).to_sparse(), ["sparse_coo"]),
-        (torch.ones(2, device="meta"), ["meta"]),
-        ({(1, 2): 3}, ["key of type tuple", "a str or an int"]),
+        ({(1, Stranger()): 3}, ["has a key", "Stranger"]),
+        (collections.namedtuple("Local", "x")(1), ["Local", "no module holds", "dictcomm.register"]),
     ],
 )
 def test_anything_else_is_an_error_that_names_its_path(comm, value, words):
@@ -175,16 +175,16 @@ def test_what_has_no_sum_is_not_reduced(comm, value):
         comm.all_reduce({"odd": value})
 
 
-def test_a_cycle_is_an_error(comm):
+def test_a_cycle_cannot_be_reduced(comm):
     cycle = []
     cycle += [cycle, cycle]
     with all_fail(comm, dictcomm.InvalidArgumentError, [0], "contains itself"):
-        comm.all_gather(cycle)
+        comm.all_reduce(cycle)
 
 
 def test_pickle_needs_both_sides():
-    frame = dictcomm.encode({"odd": {(1, 2): range(3)}}, allow_pickle=True)
-    assert dictcomm.decode(frame, allow_pickle=True) == {"odd": {(1, 2): range(3)}}
+    frame = dictcomm.encode({"odd": len}, allow_pickle=True)
+    assert dictcomm.decode(frame, allow_pickle=True) == {"odd": len}
     with pytest.raises(dictcomm.InvalidArgumentError, match=r"\['odd'\] is a pickle"):
         dictcomm.decode(frame)
 
@@ -197,12 +197,17 @@ for frame in sys.argv[1:]:
         dictcomm.decode(bytes.fromhex(frame))
     except dictcomm.InvalidArgumentError as error:
         print(error)
-assert not {"torch", "test_values"} & set(sys.modules)
+assert not {"torch", "test_values", "kinds"} & set(sys.modules)
 """
-    values = (torch.ones(1), torch.Size([1]), Split.TRAIN, Stranger())
-    frames = [dictcomm.encode(value, allow_pickle=True).hex() for value in values]
+    cases = [
+        *((value, "import torch") for value in (torch.ones(1), torch.Size([1]), torch.half)),
+        *((value, "import kinds") for value in (kinds.Sample(1), kinds.Sample, kinds.Phase.TRAIN, kinds.ShardError())),
+        (Split.TRAIN, "dictcomm.register"),
+        (Stranger(), "allow_pickle"),
+    ]
+    frames = [dictcomm.encode(value, allow_pickle=True).hex() for value, _ in cases]
     lines = subprocess.check_output([sys.executable, "-c", program, *frames], text=True, timeout=60).splitlines()
-    for line, words in zip(lines, ["import torch", "import torch", "dictcomm.register", "allow_pickle"], strict=True):
+    for line, (_, words) in zip(lines, cases, strict=True):
         assert words in line
 
 

@@ -51,7 +51,10 @@ def plain_objects(rank: int) -> dict[str, tuple[float, Any]]:
         "2 million ints": (2, ids),
         "100,000 tuples": (2, [(ids[index], row[0], f"{index}.jpg") for index, row in enumerate(reals)]),
         "100,000 COCO results": (2, results),
-        "1,000 dataclasses": (2, [Sample(ids[index], f"{index}.jpg", reals[index][0], ["val"]) for index in range(1000)]),
+        "1,000 dataclasses": (
+            2,
+            [Sample(ids[index], f"{index}.jpg", reals[index][0], ["val"]) for index in range(1000)],
+        ),
         "100,000 strings": (1, [f"a caption of image {each}" for each in ids[:100_000]]),
         "100,000 integer keys": (1, dict(zip(ids, (row[0] for row in reals), strict=False))),
         "a set of 100,000 ints": (1, set(ids[:100_000])),

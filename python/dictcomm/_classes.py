@@ -37,7 +37,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class _Base(NamedTuple):
-    """What a built-in type holds beside attributes. It is read and written past any method that a subclass overrides."""
+    """What a built-in type holds beside attributes. It is read and written past any method of a subclass."""
 
     read: Callable[[Any], Any]
     fill: Callable[[Any, Any], object] | None = None
@@ -293,10 +293,8 @@ def loaded(path: str, *, may_import: bool) -> type:
     except ImportError:
         cls = None
     if cls is None:
-        module = path.partition(":")[0]
-        raise Unfit(
-            f"is of type {path.replace(':', '.')}, which is not loaded here; import {module} before the call, on all ranks"
-        )
+        name, module = path.replace(":", "."), path.partition(":")[0]
+        raise Unfit(f"is of type {name}, which is not loaded here; import {module} before the call, on all ranks")
     return cls
 
 

@@ -85,8 +85,9 @@ def register(
 ) -> type[T]:
     """Lets instances of exactly this class be sent, as whatever `to_state` returns. Call it on all ranks.
 
-    Dataclasses, named tuples and enums need this only where no module holds them, and then need neither function. Ranks
-    know the class by `name`, which is its module's and its own by default. A later class of that name replaces this one.
+    Dataclasses, named tuples and enums need this only where no module holds them, and then need neither function.
+    Ranks know the class by `name`, which is its module's and its own by default. A later class of that name replaces
+    this one.
     """
     if not isinstance(cls, type):
         raise InvalidArgumentError(f"register: {cls!r} is no class")
@@ -213,7 +214,7 @@ def _is_reducible(value: Any) -> bool:
 
 
 def to_state(value: Any, purpose: int, aside: list[Any]) -> tuple[str, Any]:
-    """For a call that matches by key: a tag, which is empty for none, and the simpler value that stands for this one."""
+    """For a call that matches by key: a tag, which may be empty, and the simpler value that stands for this one."""
     if purpose == KEEP:
         return _kept_state(value, aside)
     codec = _REGISTERED.get(type(value))

@@ -105,7 +105,7 @@ milliseconds Deadline::check_peers(Time now, Time::duration idle) {
   }
   const milliseconds so_far = waited(now);
   if (is_transfer()) watch_peer(so_far);
-  if (!has_met_) check_for_deadlock();
+  if (!has_met_ && !failed_since_) check_for_deadlock();  // after a failure, ranks no longer wait as they announced
   if (const auto ranks = idle >= kLastWords ? parts_.transport->lost() : std::vector<int>(); !ranks.empty()) {
     if (!lost_since_) lost_since_ = now;
     if (now - *lost_since_ >= kUnexplained) {

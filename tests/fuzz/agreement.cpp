@@ -102,12 +102,13 @@ Bytes seed_for(Op op, DType dtype, bool is_direct, bool is_ragged) {
   tensor.head.flags = Form::kTensor | Form::kTagged;
   tensor.shape = {1, 2};
   tensor.tags = {"tag"};
-  const std::pair<std::vector<Key>, Form> keys[] = {{{"loss"}, form(Category::number, DType::f64, 1)},
-                                                    {{7}, form(Category::number, DType::i64, 1)},
-                                                    {{"d"}, Form{{Category::dict}}},
-                                                    {{"d", "l"}, Form{{Category::list}, 2}},
-                                                    {{"d", "l", 0}, tensor},
-                                                    {{"d", "l", 1}, Form{}}};
+  const std::pair<std::vector<Key>, Form> keys[] = {
+      {{"loss"}, form(Category::number, op < Op::bit_and ? DType::f64 : DType::i64, 1)},
+      {{7}, form(Category::number, DType::i64, 1)},
+      {{"d"}, Form{{Category::dict}}},
+      {{"d", "l"}, Form{{Category::list}, 2}},
+      {{"d", "l", 0}, tensor},
+      {{"d", "l", 1}, Form{}}};
   ByteWriter definitions;
   for (const auto& [path, its] : keys) KeyTable::write_definition(path, its, definitions);
   KeyTable table;

@@ -29,7 +29,7 @@ def fingerprint(value):
         return cls, tuple(map(fingerprint, value))
     if isinstance(value, set | frozenset):
         return cls, frozenset(map(fingerprint, value))
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(cls):
         return cls, fingerprint(
             {**{field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, **vars(value)}
         )
@@ -59,6 +59,8 @@ def graph(value, seen=None):
         parts = [part for entry in value.items() for part in entry] if type(value) is dict else value
     else:
         parts = [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)]
+        if isinstance(value, BaseException):  # whose __dict__ is there only once somebody has looked at it
+            parts[2:] = [vars(value)]
     return type(value), [graph(part, seen) for part in parts]
 
 

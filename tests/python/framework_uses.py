@@ -144,7 +144,9 @@ def mean_average_precision(_folder):
 def mmengine_results(_folder):
     from mmengine.dist import collect_results
 
-    mine = [({"img_id": index}, {"bboxes": torch.full((index, 4), 0.5).numpy()}) for index in range(dist.get_rank(), 6, 2)]
+    mine = [
+        ({"img_id": index}, {"bboxes": torch.full((index, 4), 0.5).numpy()}) for index in range(dist.get_rank(), 6, 2)
+    ]
     return collect_results(mine, 5, "gpu"), collect_results(mine, 5, "cpu")
 
 

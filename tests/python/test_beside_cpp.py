@@ -54,7 +54,7 @@ def share_parts(comm):
     comm.send(objects, 1, allow_pickle=True)
     assert comm.recv(1, allow_pickle=True) == objects
     shared.append(shared)
-    with pytest.raises(dictcomm.InvalidArgumentError, match="on rank 1, .*contains itself"):
+    with pytest.raises(dictcomm.InvalidArgumentError, match=r"on rank 1, .*contains itself"):
         comm.all_gather(shared)
     assert comm.scatter([score(0), score(1)], 0) == score(0)
     assert comm.all_to_all([None, score(1)]) == [None, score(2)]

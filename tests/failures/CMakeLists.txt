@@ -6,7 +6,9 @@ target_precompile_headers(dictcomm_failure_tests REUSE_FROM dictcomm_test_suppor
 add_test(NAME Failures COMMAND dictcomm_failure_tests --gtest_filter=Failures.*:Interruption.*)
 add_test(NAME Failures.transfers COMMAND dictcomm_failure_tests --gtest_filter=Deadlocks.*:Transfers.*)
 add_test(NAME Failures.transfers.tcp COMMAND dictcomm_failure_tests --gtest_filter=Deadlocks.*:Transfers.*)
-set_tests_properties(Failures.transfers.tcp PROPERTIES ENVIRONMENT "UCX_TLS=tcp;DICTCOMM_DIRECT_RANKS=1" LABELS long)
+set_tests_properties(Failures.transfers PROPERTIES ENVIRONMENT UCX_NET_DEVICES=lo)
+set_tests_properties(Failures.transfers.tcp PROPERTIES
+  ENVIRONMENT "UCX_NET_DEVICES=lo;UCX_TLS=tcp;DICTCOMM_DIRECT_RANKS=1" LABELS long)
 add_test(NAME Finished COMMAND dictcomm_failure_tests --gtest_filter=Finished.*)
 add_test(NAME Finished.long COMMAND dictcomm_failure_tests --gtest_filter=FinishedAtScale.*)
 set_tests_properties(Finished.long PROPERTIES LABELS long)

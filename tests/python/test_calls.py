@@ -289,9 +289,9 @@ def test_only_values_that_need_the_users_code_take_a_round_to_confirm(comm, many
         return after.calls - before.calls, after.rounds - before.rounds
 
     _, rounds = cost(comm.barrier)
-    assert cost(lambda: comm.gather({1, 2}, allow_pickle=True)) == (1, rounds)
+    assert cost(lambda: comm.all_gather({1, 2}, allow_pickle=True)) == (1, rounds)
     value = Half() if comm.rank == 1 else None
-    assert cost(lambda: comm.gather(value, allow_pickle=True)) == (1, 2 * rounds)
+    assert cost(lambda: comm.all_gather(value, allow_pickle=True)) == (1, 2 * rounds)
 
 
 def test_an_interruption_while_confirming_ends_the_communicator(comm, last, many):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from . import _drop_ins
 from ._errors import InvalidArgumentError
 from ._groups import is_imaginary, is_outside
+from ._imports import when_imported
 from ._types import AsTorch
 
 _NAMES = (
@@ -74,6 +75,20 @@ def _replacement(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     return _drop_ins.outside_graphs(call)
 
 
+def _broadcast_object(obj: object, src_rank: int, group: Any = None, device: torch.device | None = None) -> object:
+    objects = [obj]
+    _replacements["broadcast_object_list"](objects, src_rank, group, device)
+    return objects[0]
+
+
+def _patch_zero(module: types.ModuleType) -> None:
+    """ZeroRedundancyOptimizer has a pickling broadcast of its own."""
+    name = _broadcast_object.__name__
+    if _mode is not None and hasattr(module, name):
+        _originals.setdefault(name, getattr(module, name))
+        setattr(module, name, _replacements.setdefault(name, _broadcast_object))
+
+
 def _swap(old: dict[str, Callable[..., Any]], new: dict[str, Callable[..., Any]]) -> None:
     """In every loaded module, as many import these functions by name."""
     for module in list(sys.modules.values()):
@@ -98,6 +113,7 @@ def patch(*, allow_pickle: bool = True) -> None:
             _replacements[name] = _replacement(name, _originals[name])
     _mode = AsTorch(allow_pickle)
     _swap(_originals, _replacements)
+    when_imported("torch.distributed.optim.zero_redundancy_optimizer", _patch_zero)
 
 
 def unpatch() -> None:

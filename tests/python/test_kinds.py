@@ -57,7 +57,10 @@ LEAVES = st.one_of(
     st.lists(st.integers(-(2**65), 2**65) | st.integers(-200, 200)),
     st.lists(st.floats()).map(tuple),
     # Pickle changes the byte order of some arrays.
-    arrays.arrays(arrays.scalar_dtypes().map(lambda dtype: dtype.newbyteorder("=")), arrays.array_shapes(min_dims=0, min_side=0, max_side=2)),
+    arrays.arrays(
+        arrays.scalar_dtypes().map(lambda dtype: dtype.newbyteorder("=")),
+        arrays.array_shapes(min_dims=0, min_side=0, max_side=2),
+    ),
     *(TENSORS, TENSORS.map(torch.Tensor.to_sparse), TENSORS.map(lambda tensor: tensor.to("meta"))),
 )
 SEQUENCES = (list, deque, kinds.Batch)

@@ -1,6 +1,7 @@
 """The patch and the six object collectives beside torch's own, on 3 ranks under torchrun."""
 
 import dataclasses
+import importlib
 import inspect
 import sys
 import threading
@@ -115,6 +116,19 @@ def test_the_patch_reaches_names_that_were_imported_and_can_be_undone(rank, monk
     before, everyone = drop_in.patched_calls(), [None] * 3
     kept(everyone, rank)
     assert (everyone, drop_in.patched_calls()) == ([0, 1, 2], before)
+
+
+def test_the_patch_reaches_zeros_own_broadcast_whenever_that_is_imported(rank):
+    name = "torch.distributed.optim.zero_redundancy_optimizer"
+    drop_in.patch(allow_pickle=False)
+    assert name not in sys.modules
+    zero, counts = importlib.import_module(name), []
+    for change in (lambda: None, drop_in.unpatch, drop_in.patch):
+        change()
+        before = drop_in.patched_calls().get("broadcast_object_list", 0)
+        assert zero._broadcast_object({"lr": rank}, src_rank=1, group=dist.group.WORLD) == {"lr": 1}
+        counts.append(drop_in.patched_calls().get("broadcast_object_list", 0) - before)
+    assert counts == [1, 0, 1]
 
 
 def gathered(value, **options):

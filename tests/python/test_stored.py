@@ -80,14 +80,14 @@ def test_a_frame_of_format_version_2_opens_whole():
 
 
 def test_every_tag_of_the_format_is_in_a_stored_frame():
-    table = (HERE.parents[1] / "docs/format.md").read_text().split("| Tag | On |")[1]
+    table = (HERE.parents[1] / "docs/format.md").read_text().split("| Tag | On |")[1].split("\n\n")[0]
     tags = [tag for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for tag in re.findall("`(.*?)`", cell)]
     assert {"torch", "pickle"} < set(tags)
-    stored = frame("version_1.hex") + frame("version_1_objects.hex")
+    stored = frame("version_1.hex") + frame("version_1_objects.hex") + frame("version_2.hex")
     whole = {"class:": "class:stable.Access", "object:": "object:kinds:Batch"}
 
     def is_stored(tag):
         text = bytes([len(tag)]) + tag.encode()
-        return b"\x09" + text in stored or b"\x01" + text in frame("version_2.hex")
+        return b"\x09" + text in stored or b"\x01" + text in stored  # on a value, or in a stream's names
 
     assert [tag for tag in tags if not is_stored(whole.get(tag, tag))] == []

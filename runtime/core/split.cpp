@@ -77,6 +77,8 @@ void split(Call& call, int color, const Timeout& timeout, const std::function<vo
     meeting.await_other_groups();
     start(std::move(parts));
   } catch (const Error& error) {
+    // A plain goodbye would have the rest of the group blame this rank.
+    if (parts.detector) parts.detector->leave(Error(error.code(), error.what()));
     if (meeting.parent_failure()) throw Error(*meeting.parent_failure());
     if (parent.detector() != nullptr && parent.detector()->has_failure()) throw parent.detector()->failure();
     std::vector<int> ranks;

@@ -35,4 +35,18 @@ std::string reason_of(nb::handle exception);
 /// Sets Python's error to the exception that stands for one of the library's.
 void set_error(const Error& error, nb::handle cause = {});
 
+/// A large result would set off many collections, none of which could free anything.
+class CollectorPause {
+ public:
+  CollectorPause() = default;
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  const bool was_enabled_ = PyGC_Disable() != 0;
+};
+
 }  // namespace dictcomm::python

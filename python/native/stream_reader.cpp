@@ -13,7 +13,11 @@ namespace packed = detail::packed;
 class StreamReader {
  public:
   StreamReader(const Value& value, const Conversion& conversion)
-      : source_(value), reader_(source_.steps()), conversion_(conversion), groups_(source_.groups()) {}
+      : source_(value),
+        reader_(source_.steps()),
+        conversion_(conversion),
+        groups_(source_.groups()),
+        next_atom_(conversion.atoms != nullptr ? conversion.atoms->data() : nullptr) {}
 
   nb::object run() {
     nb::object object = read(0);
@@ -31,11 +35,23 @@ class StreamReader {
     std::optional<Codec> codec;
   };
 
+  /// `make(value)`, unless this process has written the stream and so has the object.
+  template <class Make, class T>
+  [[gnu::always_inline]] nb::object atom(Make make, T value) {
+    return next_atom_ != nullptr ? std::move(*next_atom_++) : make(value);
+  }
+  static nb::object integer_of(std::int64_t integer) { return take(PyLong_FromLongLong(integer)); }
+  static nb::object real_of(double real) { return take(PyFloat_FromDouble(real)); }
+  static nb::object text_of(std::string_view text) { return str_of(text); }
+  static nb::object bytes_of(std::string_view bytes) {
+    return take(PyBytes_FromStringAndSize(bytes.data(), std::ssize(bytes)));
+  }
+
   [[gnu::always_inline]] nb::object read(int depth) {
     const auto code = reader_.get<std::uint8_t>();
-    if (code == static_cast<std::uint8_t>(Step::real)) return take(PyFloat_FromDouble(reader_.get<double>()));
+    if (code == static_cast<std::uint8_t>(Step::real)) return atom(real_of, reader_.get<double>());
     if (code == static_cast<std::uint8_t>(Step::integer))
-      return take(PyLong_FromLongLong(packed::unzigzag(reader_.get_count())));
+      return atom(integer_of, packed::unzigzag(reader_.get_count()));
     return read_other(code, depth);
   }
 
@@ -65,11 +81,9 @@ class StreamReader {
       case Step::yes:
         return nb::bool_(step == Step::yes);
       case Step::text:
-        return str_of(reader_.get_text());
-      case Step::bytes: {
-        const detail::ByteView bytes = reader_.get_block();
-        return take(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes)));
-      }
+        return atom(text_of, reader_.get_text());
+      case Step::bytes:
+        return atom(bytes_of, reader_.get_text());
       case Step::list:
         return read_list(share, depth);
       case Step::tuple:
@@ -99,20 +113,33 @@ class StreamReader {
     return found->second;
   }
 
+  /// If the items are a column, moves on to its numbers and gives its step.
+  std::optional<Step> enter_column(Py_ssize_t length) {
+    const Step first = length != 0 ? ByteReader(reader_).get<Step>() : Step::null;
+    if (first != Step::integers && first != Step::reals) return std::nullopt;
+    return reader_.get<Step>();
+  }
+
+  /// A list or a tuple, as `make(length)` gives it.
+  nb::object read_column(Step column, Py_ssize_t length, PyObject* (*make)(Py_ssize_t)) {
+    const auto filled = [&](auto item_at) {
+      nb::object sequence = take(make(length));
+      PyObject** const items = PySequence_Fast_ITEMS(sequence.ptr());
+      for (Py_ssize_t i = 0; i < length; ++i) items[i] = item_at(i).release().ptr();
+      return sequence;
+    };
+    if (column == Step::integers) {
+      const packed::Integers integers(reader_, length);
+      return atom(filled, [&integers](Py_ssize_t i) { return integer_of(integers[i]); });
+    }
+    ByteReader reals(reader_.take(length * sizeof(double)));
+    return atom(filled, [&reals](Py_ssize_t /*index*/) { return real_of(reals.get<double>()); });
+  }
+
   /// Calls `set(index, item)` for each item.
   template <class Set>
   void read_items(Py_ssize_t length, int depth, Set set) {
-    const Step first = length != 0 ? ByteReader(reader_).get<Step>() : Step::null;
-    if (first == Step::integers || first == Step::reals) reader_.take(1);
-    if (first == Step::integers) {
-      const packed::Integers column(reader_, length);
-      for (Py_ssize_t i = 0; i < length; ++i) set(i, take(PyLong_FromLongLong(column[i])));
-    } else if (first == Step::reals) {
-      ByteReader column(reader_.take(length * sizeof(double)));
-      for (Py_ssize_t i = 0; i < length; ++i) set(i, take(PyFloat_FromDouble(column.get<double>())));
-    } else {
-      for (Py_ssize_t i = 0; i < length; ++i) set(i, read_within([i] { return nb::int_(i); }, depth));
-    }
+    for (Py_ssize_t i = 0; i < length; ++i) set(i, read_within([i] { return nb::int_(i); }, depth));
   }
 
   template <class MakeKey>
@@ -137,6 +164,11 @@ class StreamReader {
 
   nb::object read_list(std::size_t share, int depth) {
     const Py_ssize_t length = read_room();
+    if (const auto column = enter_column(length)) {
+      nb::object list = read_column(*column, length, PyList_New);
+      if (next_atom_ != nullptr) PyObject_GC_Track(list.ptr());
+      return list;
+    }
     // The user's code may come upon a shared list, which therefore never has gaps.
     nb::object list = opened(share, take(PyList_New(share == kUnshared ? length : 0)));
     read_items(length, depth, [raw = list.ptr(), share](Py_ssize_t index, nb::object item) {
@@ -151,6 +183,7 @@ class StreamReader {
 
   nb::object read_tuple(int depth) {
     const Py_ssize_t length = read_room();
+    if (const auto column = enter_column(length)) return read_column(*column, length, PyTuple_New);
     nb::object tuple = take(PyTuple_New(length));
     bool may_be_in_a_cycle = length == 0;  // the empty one is the interpreter's
     read_items(length, depth, [&](Py_ssize_t index, nb::object item) {
@@ -233,6 +266,7 @@ class StreamReader {
   ByteReader reader_;
   const Conversion& conversion_;
   std::vector<Group> groups_;
+  nb::object* next_atom_;
   Py_ssize_t room_ = static_cast<Py_ssize_t>(reader_.left());
   std::vector<std::pair<std::uint64_t, nb::object>> shared_;  // by offset; null until an alias may have the object
   nb::object unpickled_;

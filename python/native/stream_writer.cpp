@@ -26,6 +26,18 @@ bool read_int64(PyObject* integer, std::int64_t& value) {
   return overflow == 0;
 }
 
+/// The items of a list or a tuple, and a list that gets each at the first visit, while it is in the cache.
+struct Column {
+  PyObject* visit(std::size_t index) {
+    if (copy && index == copied) PyList_SET_ITEM(copy.ptr(), copied++, Py_NewRef(items[index]));
+    return items[index];
+  }
+
+  std::span<PyObject* const> items;
+  nb::object copy{};
+  std::size_t copied = 0;
+};
+
 /// Thrown where the one pickle of all leaves has failed, so that they are tried one by one to find the path.
 struct PicklingFailed {
   Unfit unfit;
@@ -38,6 +50,7 @@ class StreamWriter {
 
   Dict run(nb::handle object) {
     out_.clear();
+    drop_atoms(0);
     out_.extend(sizeof header_);
     tensors_.emplace_back();  // the stream's place
     write(object.ptr(), 0, {});
@@ -77,6 +90,14 @@ class StreamWriter {
 
   void flag(std::size_t offset, std::uint8_t bit) { out_.data()[offset] |= std::byte{bit}; }
 
+  void keep_atom(PyObject* atom) const {
+    if (conversion_.atoms != nullptr) conversion_.atoms->push_back(nb::borrow(atom));
+  }
+  std::size_t atoms() const { return conversion_.atoms != nullptr ? conversion_.atoms->size() : 0; }
+  void drop_atoms(std::size_t kept) const {
+    if (conversion_.atoms != nullptr) conversion_.atoms->resize(kept);
+  }
+
   void put_alias(std::size_t offset) {
     flag(offset, packed::kShared);
     put(Step::alias, offset);
@@ -90,8 +111,10 @@ class StreamWriter {
       *next = static_cast<std::byte>(Step::real);
       const double real = PyFloat_AS_DOUBLE(object);
       std::memcpy(next + 1, &real, sizeof real);
+      keep_atom(object);
     } else if (PyLong_CheckExact(object) && read_int64(object, integer)) {
       put(Step::integer, packed::zigzag(integer));
+      keep_atom(object);
     } else if (object == Py_None || PyBool_Check(object)) {
       out_.put(object == Py_None ? Step::null : object == Py_True ? Step::yes : Step::no);
     } else {
@@ -135,7 +158,7 @@ class StreamWriter {
     PyObject* const raw = object.ptr();
     if (PyUnicode_CheckExact(raw)) {
       nb::object spare;
-      write_block(Step::text, view_of(object, spare));
+      write_block(Step::text, raw, view_of(object, spare));
     } else if (PyTuple_CheckExact(raw)) {
       write_items(Step::tuple, raw, depth);
     } else if (PyList_CheckExact(raw)) {
@@ -145,7 +168,7 @@ class StreamWriter {
       open(seen);
       write_dict(raw, depth);
     } else if (PyBytes_CheckExact(raw)) {
-      write_block(Step::bytes, {PyBytes_AS_STRING(raw), static_cast<std::size_t>(PyBytes_GET_SIZE(raw))});
+      write_block(Step::bytes, raw, {PyBytes_AS_STRING(raw), static_cast<std::size_t>(PyBytes_GET_SIZE(raw))});
     } else if (const auto kind = kinds_.find(Py_TYPE(raw)); kind != kinds_.end()) {
       write_state(object, kind->second, seen, depth);
     } else {
@@ -153,7 +176,8 @@ class StreamWriter {
     }
   }
 
-  void write_block(Step step, std::string_view bytes) {
+  void write_block(Step step, PyObject* atom, std::string_view bytes) {
+    keep_atom(atom);
     put(step, bytes.size());
     out_.append(detail::bytes_of(bytes));
   }
@@ -162,8 +186,7 @@ class StreamWriter {
     const Py_ssize_t length = PySequence_Fast_GET_SIZE(sequence);
     put(step, length);
     depth = enter(depth, length);
-    if (length >= kShortestColumn && write_column({PySequence_Fast_ITEMS(sequence), static_cast<std::size_t>(length)}))
-      return;
+    if (length >= kShortestColumn && write_column(sequence)) return;
     Py_ssize_t index = 0;
     try {
       // A to_state may change any container.
@@ -177,19 +200,25 @@ class StreamWriter {
   }
 
   /// False, with nothing written, unless all items are floats or all are ints of 64 bits.
-  bool write_column(std::span<PyObject* const> items) {
-    PyTypeObject* const type = Py_TYPE(items.front());
-    if ((type != &PyFloat_Type && type != &PyLong_Type) || Py_TYPE(items.back()) != type) return false;
+  bool write_column(PyObject* sequence) {
+    Column column{{PySequence_Fast_ITEMS(sequence), static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence))}};
+    PyTypeObject* const type = Py_TYPE(column.items.front());
+    if ((type != &PyFloat_Type && type != &PyLong_Type) || Py_TYPE(column.items.back()) != type) return false;
+    if (conversion_.atoms != nullptr && PyList_CheckExact(sequence)) {
+      column.copy = take(PyList_New(std::ssize(column.items)));
+      PyObject_GC_UnTrack(column.copy.ptr());
+    }
     const std::size_t start = out_.size();
     out_.put(type == &PyFloat_Type ? Step::reals : Step::integers);
-    const bool is_whole = type == &PyFloat_Type ? write_reals(items) : write_integers<std::int8_t>(items);
-    if (!is_whole) out_.truncate(start);
+    const bool is_whole = type == &PyFloat_Type ? write_reals(column) : write_integers<std::int8_t>(column);
+    is_whole ? keep_atom(column.copy ? column.copy.ptr() : sequence) : out_.truncate(start);
     return is_whole;
   }
 
-  bool write_reals(std::span<PyObject* const> items) {
-    std::byte* next = out_.extend(items.size() * sizeof(double));
-    for (PyObject* item : items) {
+  bool write_reals(Column& column) {
+    std::byte* next = out_.extend(column.items.size() * sizeof(double));
+    for (std::size_t i = 0; i < column.items.size(); ++i) {
+      PyObject* const item = column.visit(i);
       if (!PyFloat_CheckExact(item)) return false;
       const double real = PyFloat_AS_DOUBLE(item);
       std::memcpy(std::exchange(next, next + sizeof real), &real, sizeof real);
@@ -199,17 +228,18 @@ class StreamWriter {
 
   /// Starts again with a wider type at the first item that needs one.
   template <class T>
-  bool write_integers(std::span<PyObject* const> items) {
+  bool write_integers(Column& column) {
     const std::size_t start = out_.size();
     out_.put(std::uint8_t{sizeof(T)});
-    std::byte* next = out_.extend(items.size() * sizeof(T));
-    for (PyObject* item : items) {
+    std::byte* next = out_.extend(column.items.size() * sizeof(T));
+    for (std::size_t i = 0; i < column.items.size(); ++i) {
+      PyObject* const item = column.visit(i);
       std::int64_t integer = 0;
       if (!PyLong_CheckExact(item) || !read_int64(item, integer)) return false;
       if constexpr (sizeof(T) < sizeof integer) {
         using Wider = std::conditional_t<sizeof(T) == 1, std::int16_t,
                                          std::conditional_t<sizeof(T) == 2, std::int32_t, std::int64_t>>;
-        if (!std::in_range<T>(integer)) return out_.truncate(start), write_integers<Wider>(items);
+        if (!std::in_range<T>(integer)) return out_.truncate(start), write_integers<Wider>(column);
       }
       std::memcpy(std::exchange(next, next + sizeof(T)), &integer, sizeof(T));
     }
@@ -296,7 +326,7 @@ class StreamWriter {
       return write_tagged(object, kind, seen, depth);
     // Such a class knows how to leave out what cannot be sent, so it is pickled whole if any of its fields would be.
     const std::size_t start = out_.size();
-    const auto before = std::tuple(header_, tensors_.size(), held_.size(), recurrences_);
+    const auto before = std::tuple(header_, tensors_.size(), held_.size(), recurrences_, atoms());
     try {
       is_on_trial_ = true;
       write_tagged(object, kind, seen, depth);
@@ -308,6 +338,7 @@ class StreamWriter {
       tensors_.resize(std::get<1>(before));
       held_.resize(std::get<2>(before));
       recurrences_ = std::get<3>(before);
+      drop_atoms(std::get<4>(before));
       std::erase_if(seen_, [start](const auto& entry) { return entry.second.first > start; });
       for (auto& [raw, other] : seen_) other.offset = other.offset < start ? other.offset : 0;
       kind.is_pickle = streams_.needs_user_code = true;
@@ -379,6 +410,7 @@ Streams::~Streams() {
 }
 
 void Streams::add(nb::handle object, const Conversion& conversion) {
+  const CollectorPause pause;
   ByteWriter& out = buffers_.emplace_back(take_buffer());
   try {
     dicts.push_back(StreamWriter(conversion, *this, out, false).run(object));

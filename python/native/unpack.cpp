@@ -5,20 +5,6 @@ namespace {
 
 using Kind = Value::Kind;
 
-/// A large result would set off many collections, none of which could free anything.
-class CollectorPause {
- public:
-  CollectorPause() = default;
-  CollectorPause(const CollectorPause&) = delete;
-  CollectorPause& operator=(const CollectorPause&) = delete;
-  ~CollectorPause() {
-    if (was_enabled_) PyGC_Enable();
-  }
-
- private:
-  const bool was_enabled_ = PyGC_Disable() != 0;
-};
-
 class Unpacker {
  public:
   explicit Unpacker(const Conversion& conversion) : conversion_(conversion) {}

@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 #include <string>
+#include <vector>
 
 #include <dictcomm/detail/packed.hpp>
 #include <dictcomm/value.hpp>
@@ -28,11 +29,17 @@ enum class Purpose {
   keep      ///< an item of a list in concat, which is passed along unopened
 };
 
+/// The ints, floats, strs, bytes and columns of a stream, in its order. Making such objects is most of what unpacking
+/// costs, and as they are immutable, the sender's own copy can have the very ones. A column's list is a new one, which
+/// the collector does not track yet.
+using Atoms = std::vector<nb::object>;
+
 struct Conversion {
   Purpose purpose = Purpose::send;
   bool allow_pickle = false;
   nb::handle aside = Py_None;  ///< for `join`: a list of the objects that are kept
   bool as_torch = false;       ///< tensors keep their memory format and attributes, and pickling gets a warning
+  Atoms* atoms = nullptr;      ///< for a stream's writer to fill, and its reader to empty
 };
 
 template <std::size_t Size>

@@ -1,6 +1,7 @@
 """Ordinary values travel as data, and come back as pickle would give them."""
 
 import dataclasses
+import gc
 import pickle
 import sys
 import traceback
@@ -94,7 +95,28 @@ def webs(draw):
 @settings(max_examples=1000, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(value=webs())
 def test_values_types_and_identities_are_those_of_pickle(comm, value):
-    assert graph(comm.broadcast(value)) == graph(pickle.loads(pickle.dumps(value, 5)))
+    expected = graph(pickle.loads(pickle.dumps(value, 5)))
+    assert graph(comm.broadcast(value)) == expected
+    assert graph(round_trip(value)) == expected
+
+
+def test_a_ranks_own_copy_shares_only_what_cannot_change(comm):
+    mine = [[0.5] * 9, [1, 2, 3, 1 << 40], [1, 2, 2**70, 3], (1.5,) * 4, "text", Reduces("a", len), b"after"]
+    copy = comm.all_gather(mine, allow_pickle=True)[0]
+    assert copy == mine
+    assert [each is other for each, other in zip(copy, mine, strict=True)] == [0, 0, 0, 1, 1, 0, 1]
+    assert all(map(gc.is_tracked, copy[:3]))
+
+
+@dataclasses.dataclass
+class Reduces:
+    """It is tried as data, and then pickled."""
+
+    name: str
+    function: object
+
+    def __reduce__(self):
+        return Reduces, (self.name, self.function)
 
 
 def forbidden(*_):

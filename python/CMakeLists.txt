@@ -10,7 +10,7 @@ find_path(DICTCOMM_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED HINTS ${Python_IN
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/third_party)
 file(CREATE_LINK ${DICTCOMM_DLPACK_INCLUDE_DIR}/dlpack ${CMAKE_CURRENT_BINARY_DIR}/third_party/dlpack SYMBOLIC)
 
-nanobind_add_module(dictcomm_python NOSTRIP NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(dictcomm_python NOMINSIZE NB_SUPPRESS_WARNINGS
   native/allocator.cpp
   native/arrays.cpp
   native/calls.cpp

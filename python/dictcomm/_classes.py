@@ -123,9 +123,11 @@ class _Attributes:
 
     def read(self, value: Any) -> dict[str, Any] | None:
         """None for a dict that is its own __dict__."""
-        own = self.dict.__get__(value) if self.dict else {}
+        own: dict[str, Any] = self.dict.__get__(value) if self.dict else {}
         if own is value:
             return None
+        if not self.slots and "__orig_class__" not in own:
+            return own
         attributes = {}
         for name, slot in self.slots.items():
             try:
@@ -145,7 +147,9 @@ class _Attributes:
             return
         for slot in self.left_behind:
             slot.__set__(value, None)
-        for name, held in expect(dict, attributes).items():
+        if type(attributes) is not dict:
+            raise TypeError("its attributes are no dict")
+        for name, held in attributes.items():
             if name in self.slots:
                 self.slots[name].__set__(value, held)
             elif self.dict:

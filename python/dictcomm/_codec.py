@@ -24,8 +24,11 @@ class Codec(NamedTuple):
     is_by_type: bool = True
     """Whether it serves all values of the type, and not only some."""
     has_own_pickling: bool = False
+    state_type: type = object
+    """Checked before `from_state`, for the reason that `expect` has."""
 
     def build(self, state: Any) -> Any:
+        expect(self.state_type, state)
         if self.shell is None:
             return self.from_state(state)
         value = self.shell()

@@ -4,6 +4,8 @@ import array
 import datetime
 import decimal
 import fractions
+import functools
+import operator
 import os
 import pathlib
 import sys
@@ -16,6 +18,7 @@ from ._codec import Codec, Unfit, expect
 
 _FACTORIES = (None, int, float, list, set, dict)
 _PATHS = (pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.PosixPath)
+_SAFETIES = {safety.value: safety for safety in uuid.SafeUUID}
 _CONSTANTS = (Ellipsis, NotImplemented)
 
 
@@ -34,8 +37,29 @@ def _fill_default(table: defaultdict[Any, Any], state: list[Any]) -> None:
     table.update(expect(dict, state[1]))
 
 
-def _clock_state(time: datetime.time | datetime.datetime) -> list[Any]:
-    return [time.hour, time.minute, time.second, time.microsecond, time.tzinfo, time.fold]
+def _fields_codec(cls: Any, *fields: str) -> Codec:
+    return Codec(cls.__name__, operator.attrgetter(*fields), lambda state: cls(*state), state_type=tuple)
+
+
+def _clock_codec(cls: Any, *date_fields: str) -> Codec:
+    fields = (*date_fields, "hour", "minute", "second", "microsecond", "tzinfo")
+    fold = len(fields)
+
+    def build(state: tuple[Any, ...]) -> Any:
+        return cls(*state[:fold], fold=state[fold]) if state[fold] else cls(*state[:fold])  # a keyword is slow
+
+    return Codec(cls.__name__, operator.attrgetter(*fields, "fold"), build, state_type=tuple)
+
+
+def _uuid(state: tuple[bytes, int | None]) -> uuid.UUID:
+    """As its __setstate__, in a fraction of the time."""
+    data, safety = state
+    if type(data) is not bytes or len(data) != 16:
+        raise ValueError("it does not have 16 bytes")
+    name = object.__new__(uuid.UUID)
+    object.__setattr__(name, "int", int.from_bytes(data, "big"))
+    object.__setattr__(name, "is_safe", _SAFETIES[safety])
+    return name
 
 
 def _zone_key(zone: zoneinfo.ZoneInfo) -> str:
@@ -61,14 +85,17 @@ FIXED: dict[type, Codec] = {
     int: Codec(
         "int",
         lambda number: number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True),
-        lambda data: int.from_bytes(expect(bytes, data), "little", signed=True),
+        functools.partial(int.from_bytes, byteorder="little", signed=True),
+        state_type=bytes,
     ),
-    complex: Codec("complex", lambda number: [number.real, number.imag], lambda parts: complex(*expect(list, parts))),
-    bytearray: Codec("bytearray", bytes, lambda data: bytearray(expect(bytes, data))),
-    set: Codec("set", list, lambda empty, items: empty.update(expect(list, items)), set),
-    frozenset: Codec("frozenset", list, lambda items: frozenset(expect(list, items))),
+    complex: Codec(
+        "complex", lambda number: [number.real, number.imag], lambda parts: complex(*parts), state_type=list
+    ),
+    bytearray: Codec("bytearray", bytes, bytearray, state_type=bytes),
+    set: Codec("set", list, set.update, set, state_type=list),
+    frozenset: Codec("frozenset", list, frozenset, state_type=list),
     OrderedDict: Codec("OrderedDict", lambda ordered: [dict(ordered), vars(ordered)], _fill_ordered, OrderedDict),
-    Counter: Codec("Counter", dict, lambda empty, counts: dict.update(empty, expect(dict, counts)), Counter),
+    Counter: Codec("Counter", dict, dict.update, Counter, state_type=dict),
 }
 """Those for which a program cannot register functions of its own."""
 
@@ -89,35 +116,23 @@ BY_TYPE: dict[type, Codec] = {
         lambda items: [items.typecode, items.tobytes()],
         lambda state: array.array(state[0], expect(bytes, state[1])),
     ),
-    range: Codec("range", lambda span: [span.start, span.stop, span.step], lambda state: range(*expect(list, state))),
-    slice: Codec("slice", lambda span: [span.start, span.stop, span.step], lambda state: slice(*expect(list, state))),
+    range: _fields_codec(range, "start", "stop", "step"),
+    slice: _fields_codec(slice, "start", "stop", "step"),
     datetime.date: Codec("date", datetime.date.toordinal, datetime.date.fromordinal),
-    datetime.time: Codec("time", _clock_state, lambda state: datetime.time(*expect(list, state)[:5], fold=state[5])),
-    datetime.datetime: Codec(
-        "datetime",
-        lambda time: [time.year, time.month, time.day, *_clock_state(time)],
-        lambda state: datetime.datetime(*expect(list, state)[:8], fold=state[8]),
-    ),
-    datetime.timedelta: Codec(
-        "timedelta",
-        lambda span: [span.days, span.seconds, span.microseconds],
-        lambda state: datetime.timedelta(*expect(list, state)),
-    ),
+    datetime.time: _clock_codec(datetime.time),
+    datetime.datetime: _clock_codec(datetime.datetime, "year", "month", "day"),
+    datetime.timedelta: _fields_codec(datetime.timedelta, "days", "seconds", "microseconds"),
     datetime.timezone: Codec(
-        "timezone", lambda zone: zone.__getinitargs__(), lambda state: datetime.timezone(*expect(tuple, state))
+        "timezone", lambda zone: zone.__getinitargs__(), lambda state: datetime.timezone(*state), state_type=tuple
     ),
     zoneinfo.ZoneInfo: Codec("ZoneInfo", _zone_key, _zone),
-    decimal.Decimal: Codec("Decimal", str, lambda text: decimal.Decimal(expect(str, text))),
+    decimal.Decimal: Codec("Decimal", str, decimal.Decimal, state_type=str),
     fractions.Fraction: Codec(
         "Fraction",
-        lambda number: [number.numerator, number.denominator],
+        fractions.Fraction.as_integer_ratio,
         lambda state: fractions.Fraction(expect(int, state[0]), expect(int, state[1])),
     ),
-    uuid.UUID: Codec(
-        "UUID",
-        lambda name: [name.bytes, name.is_safe.value],
-        lambda state: uuid.UUID(bytes=state[0], is_safe=uuid.SafeUUID(state[1])),
-    ),
+    uuid.UUID: Codec("UUID", operator.attrgetter("bytes", "is_safe._value_"), _uuid),
 }
 
 CODECS = (*BY_TYPE.values(), DEFAULTDICT)

@@ -81,8 +81,8 @@ nb::object unpack_numpy(const Tensor& tensor) {
 }
 
 struct Torch {
-  nb::handle module, tensor, parameter, to_dlpack, from_dlpack, is_neg, is_conj, untyped_storage, uint8, int8;
-  nb::handle requires_grad, dtype, data_ptr, nbytes;  // names
+  nb::handle module, tensor, parameter, to_dlpack, from_dlpack, is_neg, is_conj, untyped_storage, uint8, int8, strided;
+  nb::handle requires_grad, dtype, data_ptr, nbytes, is_meta, layout;  // names
 #if DICTCOMM_HAS_DLPACK_TABLE
   const DLPackExchangeAPI* table = nullptr;
 #endif
@@ -106,10 +106,13 @@ const Torch* find_torch() {
                 keep(tensor, "untyped_storage"),
                 keep(module, "uint8"),
                 keep(module, "int8"),
+                keep(module, "strided"),
                 PyUnicode_InternFromString("requires_grad"),
                 PyUnicode_InternFromString("dtype"),
                 PyUnicode_InternFromString("data_ptr"),
-                PyUnicode_InternFromString("nbytes")};
+                PyUnicode_InternFromString("nbytes"),
+                PyUnicode_InternFromString("is_meta"),
+                PyUnicode_InternFromString("layout")};
 #if DICTCOMM_HAS_DLPACK_TABLE
   const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
@@ -191,6 +194,11 @@ std::optional<Tensor> view_elements(const Torch& torch, nb::handle object, Acces
 }
 
 std::optional<Array> view_torch(const Torch& torch, nb::handle object, Access access, Loan& loan) {
+  // Meta and sparse tensors can be sent, and torch takes most of a millisecond to say that DLPack cannot have them.
+  const bool is_exact = access == Access::exact;
+  if (is_exact &&
+      (nb::getattr(object, torch.is_meta).is(Py_True) || !nb::getattr(object, torch.layout).is(torch.strided)))
+    return std::nullopt;
   std::optional<Tensor> tensor = view_elements(torch, object, access, loan);
   if (!tensor) return std::nullopt;
   if (loan.device < 0) loan.device = tensor->device().index();
@@ -199,7 +207,6 @@ std::optional<Array> view_torch(const Torch& torch, nb::handle object, Access ac
     if (!object.attr("is_inference")().is(Py_True))
       torch.module.attr("autograd").attr("graph").attr("increment_version")(object);
   }
-  const bool is_exact = access == Access::exact;
   const bool is_parameter = is_exact && object.type().is(torch.parameter);
   const bool has_grad = is_exact && nb::getattr(object, torch.requires_grad).is(Py_True);
   return Array{std::move(*tensor), kTorchTags[is_parameter][has_grad]};

@@ -245,10 +245,17 @@ class StreamReader {
       message_of(error);
       throw Unfit{string_of(values_function<"why_not_rebuilt">()(str_of(tag), error.value()))};
     };
+    const auto read_state = [&] {
+      nb::object state = read(depth);
+      const nb::handle type = codec->state_type();
+      if (PyObject_TypeCheck(state.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) == 0)
+        rebuilt(PyErr_Format(PyExc_TypeError, "its state is a %s", Py_TYPE(state.ptr())->tp_name));
+      return state;
+    };
     const nb::handle from_state = codec->from_state();
-    if (codec->shell().is_none()) return rebuilt(PyObject_CallOneArg(from_state.ptr(), read(depth).ptr()));
+    if (codec->shell().is_none()) return rebuilt(PyObject_CallOneArg(from_state.ptr(), read_state().ptr()));
     nb::object object = opened(share, rebuilt(PyObject_CallNoArgs(codec->shell().ptr())));
-    const nb::object state = read(depth);
+    const nb::object state = read_state();
     PyObject* const arguments[] = {object.ptr(), state.ptr()};
     rebuilt(PyObject_Vectorcall(from_state.ptr(), arguments, 2, nullptr));
     return object;

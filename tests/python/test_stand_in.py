@@ -17,7 +17,8 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 
 
 class Tensor:
-    requires_grad = False
+    requires_grad = is_meta = False
+    layout = None
 
     def __init__(self, capsule):
         self.capsule = capsule
@@ -67,6 +68,7 @@ sys.modules["torch"] = types.SimpleNamespace(
     from_dlpack=Tensor,
     uint8=None,
     int8=None,
+    strided=None,
     cuda=cuda,
 )
 

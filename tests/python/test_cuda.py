@@ -41,6 +41,10 @@ def test_calls_come_after_the_work_in_the_current_stream(comm, device, length):
         lambda tensor: comm.all_reduce_async(tensor).get(),
         lambda tensor: comm.all_reduce_in_place(tensor) and tensor,
         lambda tensor: sum(comm.all_gather(tensor)),
+        lambda tensor: sum(comm.all_to_all([tensor] * comm.size)),
+        lambda tensor: comm.scatter([tensor] * comm.size) * comm.size,
+        lambda tensor: comm.broadcast_in_place({"w": tensor}) or tensor * comm.size,
+        lambda tensor: (comm.send(tensor, 1) or tensor if comm.rank == 0 else comm.recv(0)) * comm.size,
         lambda tensor: dictcomm.decode(dictcomm.encode(tensor)) * comm.size,
     ]
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -98,6 +98,15 @@ def test_results_come_from_torchs_cache_and_go_back(comm, threes):
     assert not cuda.blocks.keys() & addresses
 
 
+def test_parts_and_transfers_arrive_on_the_receivers_device(comm, threes):
+    results = [comm.scatter([threes, threes]), *comm.all_to_all([threes, threes])]
+    comm.gather_each(threes, 1, take=lambda _, tensor: results.append(tensor))
+    comm.send(types.SimpleNamespace(w=threes), 1) if comm.rank == 0 else results.append(comm.recv(0).w)
+    assert [(elements(each), cuda.blocks[each.address][0]) for each in results] == [({3}, comm.rank)] * (
+        3 + 3 * comm.rank
+    )
+
+
 def test_an_async_call_uses_dictcomms_own_pool(comm, threes):
     result = comm.all_reduce_async(threes).get()
     assert elements(result) == {6}

@@ -29,7 +29,7 @@ def main(path: str) -> None:
     # With this limit, a plain gather of more than two shards is refused.
     with dictcomm.connect(max_bytes=3 * SHARD_BYTES) as comm:
         ids = np.arange(IMAGES) + comm.rank * IMAGES
-        mine: Shard = {"ids": ids, "masks": np.stack([predict(image) for image in ids])}
+        mine: Shard = {"ids": ids, "masks": np.stack([predict(image) for image in ids.tolist()])}
         if comm.rank != 0:
             comm.gather_each(mine)
             return

@@ -20,8 +20,8 @@ from ._errors import TimeoutError as TimeoutError
 from ._merge import merge
 from ._native import Communicator, Contributions, Future, Schema, concat, decode, encode, release_memory
 from ._native import version as _version
+from ._registry import register
 from ._types import Reduced, Rule, Stats
-from ._values import register
 
 __version__ = _version
 for _class in (Communicator, Contributions, Future, Reduced, Rule, Schema, Stats):

@@ -8,6 +8,7 @@ its class's own code runs.
 import argparse
 import builtins
 import collections
+import copyreg
 import dataclasses
 import enum
 import functools
@@ -33,6 +34,7 @@ _RECORDS = (
 # Slots that refer to the running program, and arrive as None.
 _LEFT_BEHIND = {(traceback.FrameSummary, "_code"), (AttributeError, "obj"), (BaseException, "__suppress_context__")}
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__")
+_FAITHFUL_PICKLERS = ("dataclasses", "collections", "enum", "torch.distributed.checkpoint.metadata")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -241,9 +243,10 @@ def _fields_of(cls: Any) -> list[str]:
     return list(getattr(cls, "_fields", getattr(cls, "__match_args__", ()))) if issubclass(cls, tuple) else []
 
 
-def _has_own_pickling(cls: type) -> bool:
-    return any(
-        getattr(method, "__module__", "dataclasses") not in ("dataclasses", "collections")
+def has_own_pickling(cls: type) -> bool:
+    """Whether pickle might give other attributes than the sender's, such as none for a cache."""
+    return cls in copyreg.dispatch_table or any(
+        getattr(method, "__module__", "dataclasses") not in _FAITHFUL_PICKLERS
         for owner in cls.__mro__
         if _is_written_in_python(owner)
         for method in map(vars(owner).get, _PICKLING)
@@ -269,11 +272,16 @@ def _codec(tag: str, cls: Any) -> Codec | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def codec_of(cls: type) -> Codec | None:
+def codec_of(cls: Any) -> Codec | None:
     """None for a class of any other kind."""
     fields = ",".join(_fields_of(cls))
-    codec = _codec(TAG + path_of(cls) + (f"({fields})" if fields else ""), cls)
-    return codec and codec._replace(has_own_pickling=_has_own_pickling(cls))
+    return _codec(TAG + path_of(cls) + (f"({fields})" if fields else ""), cls)
+
+
+def is_record(cls: type) -> bool:
+    """A dataclass or a named tuple that is nothing else."""
+    base = _base_of(cls)
+    return dataclasses.is_dataclass(cls) if base is object else base is tuple and hasattr(cls, "_fields")
 
 
 def path_of(cls: type) -> str:
@@ -302,9 +310,13 @@ def loaded(path: str, *, may_import: bool) -> type:
     return cls
 
 
+def name_in(tag: str) -> str:
+    return tag.removeprefix(TAG).partition("(")[0].replace(":", ".")
+
+
 def codec_of_tag(tag: str, *, may_import: bool) -> Codec:
     path, _, fields = tag.removeprefix(TAG).partition("(")
-    name = path.replace(":", ".")
+    name = name_in(tag)
     codec = codec_of(loaded(path, may_import=may_import))
     if codec is None:
         raise Unfit(f"is of type {name}, which is no class of plain data here; run the same code on all ranks")

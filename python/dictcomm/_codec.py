@@ -6,6 +6,11 @@ Stored frames hold these tags and states, so they never change.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+NATIVE = (type(None), bool, float, str, bytes, list, tuple, dict, np.ndarray)
+"""The types that need no Codec, but for some arrays."""
+
 
 class Unfit(Exception):
     """Why a value cannot be converted, as a predicate. The native module puts the path in front."""
@@ -23,7 +28,6 @@ class Codec(NamedTuple):
     """Makes an empty value of a mutable type, so that its state can refer back to it."""
     is_by_type: bool = True
     """Whether it serves all values of the type, and not only some."""
-    has_own_pickling: bool = False
     state_type: type = object
     """Checked before `from_state`, for the reason that `expect` has."""
 

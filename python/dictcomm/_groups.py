@@ -122,7 +122,10 @@ def _connect(group: Any, peer: int | None = None) -> Link:
     rank, size, who = group.rank(), group.size(), "all ranks of the group must make this call"
     tensors = functools.partial(_gather_tensors, group=group, timeout=patience)
     if peer is not None:
-        rank, size, who = int(rank > peer), 2, f"rank {peer} of the group must make the matching call"
+        rank, size = int(rank > peer), 2
+        who = (
+            f"rank {peer} of the group must make the matching call (ranks 0 and 1 are the lower and higher of the two)"
+        )
         tensors = functools.partial(_swap_tensors, group=group, timeout=patience, peer=peer)
     try:
         comm = connect(

@@ -10,25 +10,29 @@ from numpy.typing import NDArray
 from ._codec import Codec, expect
 
 
-def _object_array(state: list[Any]) -> NDArray[Any]:
+def _fill_objects(array: NDArray[Any], state: list[Any]) -> None:
     shape, items = state
-    array = np.empty(len(expect(list, items)), dtype=object)
+    if _count(shape) != len(expect(list, items)):
+        raise ValueError("its items do not fit its shape")
+    array.resize(shape, refcheck=False)  # it is empty, so has no views
+    flat = array.reshape(-1)
     for index, item in enumerate(items):
-        array[index] = item
-    return array.reshape(shape)
+        flat[index] = item
+
+
+def _count(shape: tuple[int, ...]) -> int:
+    return math.prod(expect(int, extent) for extent in expect(tuple, shape))
 
 
 def _raw_state(array: NDArray[Any]) -> list[Any]:
-    return [dtype_to_descr(array.dtype), array.shape, array.tobytes()]
+    """A descr knows neither alignment, nor fields that are out of order."""
+    return [array.dtype if array.dtype.names else dtype_to_descr(array.dtype), array.shape, array.tobytes()]
 
 
 def _raw_array(state: list[Any]) -> NDArray[Any]:
     description, shape, data = state
-    dtype = descr_to_dtype(description)
-    if (
-        dtype.hasobject
-        or len(expect(bytes, data)) != math.prod(expect(int, each) for each in expect(tuple, shape)) * dtype.itemsize
-    ):
+    dtype = description if isinstance(description, np.dtype) else descr_to_dtype(description)
+    if dtype.hasobject or len(expect(bytes, data)) != _count(shape) * dtype.itemsize:
         raise ValueError("its bytes do not fit its dtype and shape")
     return np.ndarray(shape, dtype, bytearray(data))
 
@@ -49,7 +53,7 @@ FIXED: dict[type, Codec] = {
     np.str_: Codec("numpy.str", str.__str__, lambda text: np.str_(expect(str, text))),
     np.bytes_: Codec("numpy.bytes", lambda data: b"".join([data]), lambda data: np.bytes_(expect(bytes, data))),
 }
-_OBJECTS = Codec("numpy.objects", _flat_state, _object_array, is_by_type=False)
+_OBJECTS = Codec("numpy.objects", _flat_state, _fill_objects, lambda: np.empty(0, object), is_by_type=False)
 _STRINGS = Codec(
     "numpy.strings",
     _flat_state,
@@ -67,7 +71,7 @@ TEXT_ROWS = Codec(
     np.ndarray.tolist,
     lambda rows: np.array(rows, dtype=str) if all(isinstance(row, str) for row in expect(list, rows)) else rows,
 )
-OBJECT_ROWS = Codec("numpy.object.rows", list, lambda rows: _object_array([-1, rows]))
+OBJECT_ROWS = Codec("numpy.object.rows", list, lambda rows: _OBJECTS.build([(len(rows),), rows]))
 
 CODECS = (*FIXED.values(), _OBJECTS, _STRINGS, _RAW, _RAW_SCALAR, _DTYPE, TEXT_ROWS, OBJECT_ROWS)
 

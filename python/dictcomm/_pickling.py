@@ -14,23 +14,27 @@ from ._tensors import short_storage
 _warned: set[str] = set()
 
 
-def dumps(value: object) -> bytes:
-    """pickle.dumps, but for a tensor inside whose storage is too short: that would load with arbitrary elements."""
-    if not hasattr(torch := sys.modules.get("torch"), "Tensor"):
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    assert torch is not None
-    custom = copyreg.dispatch_table.get(torch.Tensor)
-
-    def reduce(tensor: Any) -> Any:
-        if why := short_storage(tensor):
-            raise ValueError(f"it holds a tensor {why}")
-        return custom(tensor) if custom else tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-    file = io.BytesIO()
+def _pickler(file: io.BytesIO) -> pickle.Pickler:
+    """It refuses a tensor whose storage is too short: that would load with arbitrary elements."""
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce}
+    if tensor_class := getattr(sys.modules.get("torch"), "Tensor", None):
+        custom = copyreg.dispatch_table.get(tensor_class)
+
+        def reduce(tensor: Any) -> Any:
+            if why := short_storage(tensor):
+                raise ValueError(f"it holds a tensor {why}")
+            return custom(tensor) if custom else tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+        pickler.dispatch_table = {**copyreg.dispatch_table, tensor_class: reduce}
+    return pickler
+
+
+def dumps(value: object, outsiders: Sequence[object] = ()) -> bytes | None:
+    """None if the pickle would hold a copy of any of `outsiders`."""
+    pickler = _pickler(file := io.BytesIO())
     pickler.dump(value)
-    return file.getvalue()
+    is_apart = not outsiders or pickler.memo.copy().keys().isdisjoint(map(id, outsiders))
+    return file.getvalue() if is_apart else None
 
 
 def warn_once_for_each_type(leaves: Sequence[object]) -> None:

@@ -39,14 +39,29 @@ def has_more_than_elements(tensor: Any) -> bool:
     return bool(vars(tensor)) or _memory_order(tensor) != list(range(tensor.dim()))
 
 
+def _compressed_parts(tensor: Any, names: tuple[str, str]) -> list[Any]:
+    return [*(getattr(tensor, name)() for name in names), tensor.values(), list(tensor.shape), tensor.layout]
+
+
+def _sorted(tensor: Any) -> Any:
+    """By way of the layout that compresses the other dimension."""
+    name = str(tensor.layout).removeprefix("torch.")
+    other = getattr(_torch(), name[:-1] + ("c" if name.endswith("r") else "r"))
+    return tensor.to_sparse(layout=other).to_sparse(layout=tensor.layout)
+
+
 def _parts(tensor: Any) -> list[Any]:
     if tensor.is_meta:
         return ["meta", tensor.dtype, list(tensor.shape), list(tensor.stride())]
     if tensor.is_sparse:
         return ["coo", tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
     if names := _INDICES.get(str(tensor.layout)):
-        indices = [getattr(tensor, name)() for name in names]
-        return ["compressed", *indices, tensor.values(), list(tensor.shape), tensor.layout]
+        parts = _compressed_parts(tensor, names)
+        try:
+            _torch()._validate_sparse_compressed_tensor_args(*parts)
+        except RuntimeError:  # torch's own products leave indices unsorted, which the receiver's check refuses
+            parts = _compressed_parts(_sorted(tensor), names)
+        return ["compressed", *parts]
     order = _memory_order(tensor)
     return ["dense", tensor.permute(order), [order.index(each) for each in range(len(order))]]
 

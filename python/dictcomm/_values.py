@@ -1,34 +1,28 @@
 """Chooses the Codec for a value or a tag that the native module does not know, and says why there is none."""
 
-import dataclasses
 import enum
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from . import _classes, _numpy, _pickling, _standard, _torch_values
-from ._codec import Codec, Unfit, expect, name_of
-from ._errors import InvalidArgumentError, describe
+from . import _classes, _numpy, _pickling, _registry, _standard, _torch_values
+from ._codec import NATIVE, Codec, Unfit, expect, name_of
+from ._errors import describe
 from ._tensors import is_plain_tensor, is_tensor, obstacle, plain_view, short_storage
 from ._torch_values import has_more_than_elements as has_more_than_elements
 from ._types import Reduced
 
-T = TypeVar("T")
-
 SEND, REDUCE, IN_PLACE, MODEL, OUTLINE, JOIN, KEEP = range(7)  # the native module's Purpose
 
-_NATIVE = (type(None), bool, float, str, bytes, list, tuple, dict, np.ndarray)
-_REGISTERED_TAG = "class:"
-_REGISTERED: dict[type, Codec] = {}
 _PLAIN_DICT = Codec("", dict, dict)
 
 
 def _is_value_type(cls: type) -> bool:
     """Such a class is a value too, as np.float32 is for a dtype, or as a defaultdict's factory."""
-    is_known = cls in _NATIVE or cls in _standard.BY_TYPE or cls is defaultdict or issubclass(cls, np.generic)
+    is_known = cls in NATIVE or cls in _standard.BY_TYPE or cls is defaultdict or issubclass(cls, np.generic)
     is_known = (
         is_known or name_of(cls) == "torch.Tensor" or bool(_torch_values.codec_of_type(cls) or _classes.codec_of(cls))
     )
@@ -47,63 +41,6 @@ _BY_TAG = {
     codec.tag: codec
     for codec in (*_standard.CODECS, *_numpy.CODECS, *_torch_values.CODECS, _TYPE, _pickling.PICKLE, _pickling.ITEM)
 }
-
-
-def _default_codec(tag: str, cls: Any) -> Codec:
-    if issubclass(cls, enum.Enum):
-        return Codec(tag, lambda member: member.value, cls)
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return Codec(tag, lambda record: record._asdict(), lambda state: cls(**state))
-    if not (isinstance(cls, type) and dataclasses.is_dataclass(cls)):
-        raise InvalidArgumentError(
-            f"register: {name_of(cls)} is no dataclass, named tuple or enum; give both functions"
-        )
-    if issubclass(cls, dict | list | tuple | set | str | int | float):
-        raise InvalidArgumentError(f"register: {name_of(cls)} holds more than its fields; give both functions")
-    names = [field.name for field in dataclasses.fields(cls)]
-
-    def fill(record: object, state: dict[str, Any]) -> None:
-        if not state.keys() >= set(names):
-            raise ValueError(f"the sender's fields are {list(state)}, and the receiver's {names}")
-        for name in names:
-            object.__setattr__(record, name, state[name])
-        if len(state) > len(names):  # attributes that are no fields, such as those of __post_init__
-            vars(record).update({name: held for name, held in state.items() if name not in names})
-
-    def to_state(record: object) -> dict[str, Any]:
-        return {**{name: getattr(record, name) for name in names}, **getattr(record, "__dict__", {})}
-
-    return Codec(tag, to_state, fill, lambda: object.__new__(cls))
-
-
-def register(
-    cls: type[T],
-    to_state: Callable[[T], Any] | None = None,
-    from_state: Callable[[Any], T] | None = None,
-    *,
-    name: str | None = None,
-) -> type[T]:
-    """Lets instances of exactly this class be sent, as whatever `to_state` returns. Call it on all ranks.
-
-    Dataclasses, named tuples and enums need this only where no module holds them, and then need neither function.
-    Ranks know the class by `name`, which is its module's and its own by default. A later class of that name replaces
-    this one.
-    """
-    if not isinstance(cls, type):
-        raise InvalidArgumentError(f"register: {cls!r} is no class")
-    if cls in (*_standard.FIXED, *_numpy.FIXED, *_NATIVE):
-        raise InvalidArgumentError(f"register: {name_of(cls)} is built in")
-    tag = _REGISTERED_TAG + (name or name_of(cls))
-    if to_state is None and from_state is None:
-        codec = _default_codec(tag, cls)
-    elif callable(to_state) and callable(from_state):
-        codec = Codec(tag, to_state, from_state)
-    else:
-        raise InvalidArgumentError(f"register: {name_of(cls)} needs both to_state and from_state")
-    for other in [other for other, theirs in _REGISTERED.items() if theirs.tag == codec.tag]:
-        del _REGISTERED[other]
-    _REGISTERED[cls] = _BY_TAG[codec.tag] = codec
-    return cls
 
 
 def _built_in(value: Any) -> Codec | None:
@@ -127,6 +64,8 @@ def _what(value: Any) -> str:
     name = name_of(type(value))
     if name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
         return f"a {name} ({value.layout}, {value.dtype}, on {value.device})"
+    if type(value) is defaultdict:
+        return f"a {name} with the factory {getattr(value.default_factory, '__name__', 'of its own')}"
     if type(value) is int:
         return "an int beyond 64 bits"
     return f"a numpy.ndarray of dtype {value.dtype}" if type(value) is np.ndarray else f"of type {name}"
@@ -169,7 +108,7 @@ def codec_to_send(value: Any, allow_pickle: bool, as_torch: bool, is_readable: b
     """`is_readable` is for a tensor whose elements the native module could have sent."""
     cls = type(value)
     _check_storage(value)
-    if codec := _REGISTERED.get(cls):
+    if codec := _registry.BY_CLASS.get(cls):
         return codec._replace(is_by_type=False) if isinstance(value, np.generic) or is_tensor(value) else codec
     if cls is Reduced:
         return _PLAIN_DICT
@@ -177,47 +116,44 @@ def codec_to_send(value: Any, allow_pickle: bool, as_torch: bool, is_readable: b
         codec = _torch_values.codec_of_tensor(value, as_torch=as_torch, is_readable=is_readable)
     else:
         codec = _built_in(value)
-    if codec:
+    if codec and not (allow_pickle and codec.tag.startswith(_classes.TAG) and _classes.has_own_pickling(cls)):
         return codec
     if allow_pickle:
-        depends_on_value = isinstance(value, np.ndarray | np.generic | np.dtype | defaultdict | type) or is_tensor(
-            value
-        )
-        return _pickling.PICKLE._replace(is_by_type=not depends_on_value)
-    raise _refusal(
-        value,
-        ", or allow pickle with DICTCOMM_PATCH_TORCH=1" if as_torch else ", or pass allow_pickle=True on all ranks",
-    )
+        depends_on_value = isinstance(value, np.ndarray | np.generic | np.dtype | defaultdict | type)
+        return _pickling.PICKLE._replace(is_by_type=not (depends_on_value or is_tensor(value)))
+    way = "use DICTCOMM_PATCH_TORCH=1 and no weights_only" if as_torch else "pass allow_pickle=True"
+    raise _refusal(value, f", or {way} on all ranks")
 
 
 def why_not_sent(value: Any, error: BaseException) -> str:
-    return f"is {_what(value)}, whose to_state raised {describe(error)}"
+    step = "whose to_state" if type(value) in _registry.BY_CLASS else "and reading it"
+    return f"is {_what(value)}, {step} raised {describe(error)}"
 
 
-def pickle_leaves(leaves: Sequence[object], warns: bool) -> bytes:
+def pickle_leaves(leaves: Sequence[object], outsiders: Sequence[object] = ()) -> bytes | None:
     try:
-        pickled = _pickling.dumps(leaves)
+        return _pickling.dumps(leaves, outsiders)
     except Exception as error:
         what = f"is {_what(leaves[0])}," if len(leaves) == 1 else "holds objects"
         raise Unfit(f"{what} whose pickling raised {describe(error)}") from error
-    if warns:
-        _pickling.warn_once_for_each_type(leaves)
+
+
+def pickle_leaves_as_torch(leaves: Sequence[object], outsiders: Sequence[object]) -> bytes | None:
+    pickled = pickle_leaves(leaves, outsiders)
+    _pickling.warn_once_for_each_type(leaves)
     return pickled
 
 
-def _is_reducible(value: Any) -> bool:
+def _is_reducible(cls: type) -> bool:
     """Whether its state is fields that can be summed one by one."""
-    if type(value) in _REGISTERED:
-        return not isinstance(value, enum.Enum)
-    is_record = dataclasses.is_dataclass(type(value)) or (isinstance(value, tuple) and hasattr(value, "_fields"))
-    return is_record and not isinstance(value, enum.Enum)
+    return (cls in _registry.BY_CLASS or _classes.is_record(cls)) and not issubclass(cls, enum.Enum)
 
 
 def to_state(value: Any, purpose: int, aside: list[Any]) -> tuple[str, Any]:
     """For a call that matches by key: a tag, which may be empty, and the simpler value that stands for this one."""
     if purpose == KEEP:
         return _kept_state(value, aside)
-    codec = _REGISTERED.get(type(value))
+    codec = _registry.BY_CLASS.get(type(value))
     is_in_place = purpose in (IN_PLACE, MODEL)
     if type(value) is Reduced or (isinstance(value, dict) and (is_in_place or not codec)):
         return "", dict(value)
@@ -234,7 +170,7 @@ def to_state(value: Any, purpose: int, aside: list[Any]) -> tuple[str, Any]:
         raise Unfit(f"is {_what(value)}, which cannot be written in place; use all_reduce or broadcast")
     if not (codec := codec or _built_in(value)):
         raise _refusal(value)
-    if purpose == REDUCE and not _is_reducible(value):
+    if purpose == REDUCE and not _is_reducible(type(value)):
         raise Unfit(f"is {_what(value)}, which cannot be reduced; gather it instead")
     try:
         return codec.tag, codec.to_state(value)
@@ -250,9 +186,9 @@ def codec_to_receive(tag: str, allow_pickle: bool) -> Codec:
         raise Unfit("is a pickle, and loading one can run any code; pass allow_pickle=True here too if you trust it")
     if tag == _TYPE.tag:
         return _TYPE._replace(from_state=functools.partial(_value_type, may_import=allow_pickle))
-    if tag in _BY_TAG:
-        return _BY_TAG[tag]
-    name = tag.removeprefix(_REGISTERED_TAG)
+    if codec := _BY_TAG.get(tag) or _registry.BY_TAG.get(tag):
+        return codec
+    name = tag.removeprefix(_registry.TAG)
     remedy = "call dictcomm.register for it on all ranks" if name != tag else "only C++ can read it"
     raise Unfit(f"is of type {name}, which is unknown here; {remedy}")
 
@@ -260,7 +196,7 @@ def codec_to_receive(tag: str, allow_pickle: bool) -> Codec:
 def why_not_rebuilt(tag: str, error: BaseException) -> str:
     if isinstance(error, Unfit):
         return str(error)
-    name = tag.removeprefix(_REGISTERED_TAG).removeprefix(_classes.TAG)
+    name = _classes.name_in(tag) if tag.startswith(_classes.TAG) else tag.removeprefix(_registry.TAG)
     return f"is of type {name}, and rebuilding it raised {describe(error)}"
 
 

@@ -61,9 +61,10 @@ Caller::Caller() {
 
 Turn::Turn(bool& is_busy) : is_busy_(is_busy) {
   if (!std::exchange(is_busy, true)) return;
-  throw Error(Errc::invalid_argument,
-              "another call is running on this object; use it from one thread at a time, and not from a signal handler "
-              "or on_warning");
+  throw Error(
+      Errc::invalid_argument,
+      "another call is running on this object; use it from one thread at a time, and not from a signal handler, "
+      "on_warning or gather_each's take");
 }
 
 Session::Session(Communicator communicator)

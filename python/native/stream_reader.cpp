@@ -43,8 +43,8 @@ class StreamReader {
   static nb::object integer_of(std::int64_t integer) { return take(PyLong_FromLongLong(integer)); }
   static nb::object real_of(double real) { return take(PyFloat_FromDouble(real)); }
   static nb::object text_of(std::string_view text) { return str_of(text); }
-  static nb::object bytes_of(std::string_view bytes) {
-    return take(PyBytes_FromStringAndSize(bytes.data(), std::ssize(bytes)));
+  static nb::object bytes_of(detail::ByteView bytes) {
+    return take(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes)));
   }
 
   [[gnu::always_inline]] nb::object read(int depth) {
@@ -83,7 +83,7 @@ class StreamReader {
       case Step::text:
         return atom(text_of, reader_.get_text());
       case Step::bytes:
-        return atom(bytes_of, reader_.get_text());
+        return atom(bytes_of, reader_.get_block());
       case Step::list:
         return read_list(share, depth);
       case Step::tuple:
@@ -224,7 +224,7 @@ class StreamReader {
     nb::object dict = opened(share, take(PyDict_New()));
     for (Py_ssize_t left = read_length(); left > 0; --left) {
       const nb::object key = read(depth);
-      set(dict, key, read_within([&key] { return key; }, depth));
+      set(dict, key, read_within([&key] { return nb::handle(key); }, depth));
     }
     return dict;
   }
@@ -232,6 +232,16 @@ class StreamReader {
   nb::object read_array() {
     const std::uint64_t group = reader_.get_count();
     return unpack_array(source_.tensor(reader_.get_count()), group != 0 ? source_.tag(group - 1) : "");
+  }
+
+  nb::object read_state_of_any_type(int depth) {
+    const auto step = static_cast<Step>(ByteReader(reader_).get<std::uint8_t>() & packed::kStepBits);
+    try {
+      return read(depth);
+    } catch (Unfit& unfit) {
+      if (step == Step::list) unfit.leave_state();
+      throw;
+    }
   }
 
   nb::object read_tagged(std::size_t share, int depth) {
@@ -246,7 +256,7 @@ class StreamReader {
       throw Unfit{string_of(values_function<"why_not_rebuilt">()(str_of(tag), error.value()))};
     };
     const auto read_state = [&] {
-      nb::object state = read(depth);
+      nb::object state = read_state_of_any_type(depth);
       const nb::handle type = codec->state_type();
       if (PyObject_TypeCheck(state.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) == 0)
         rebuilt(PyErr_Format(PyExc_TypeError, "its state is a %s", Py_TYPE(state.ptr())->tp_name));

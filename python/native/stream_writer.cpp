@@ -38,22 +38,28 @@ struct Column {
   std::size_t copied = 0;
 };
 
-/// Thrown where the one pickle of all leaves has failed, so that they are tried one by one to find the path.
-struct PicklingFailed {
-  Unfit unfit;
+enum class Pickling {
+  together,  ///< one pickle holds all the leaves that need it, which is quick and keeps what they share
+  each,      ///< that has failed, and they are tried one by one to find the path
+  whole      ///< they share an object with the data, which only a pickle of the whole value keeps
+};
+
+/// Thrown to have the value written again.
+struct Restart {
+  Pickling pickling;
 };
 
 class StreamWriter {
  public:
-  StreamWriter(const Conversion& conversion, Streams& streams, ByteWriter& out, bool tries_each_pickle)
-      : conversion_(conversion), streams_(streams), out_(out), tries_each_pickle_(tries_each_pickle) {}
+  StreamWriter(const Conversion& conversion, Streams& streams, ByteWriter& out, Pickling pickling)
+      : conversion_(conversion), streams_(streams), out_(out), pickling_(pickling) {}
 
   Dict run(nb::handle object) {
     out_.clear();
-    drop_atoms(0);
+    if (conversion_.atoms != nullptr) conversion_.atoms->clear();
     out_.extend(sizeof header_);
     tensors_.emplace_back();  // the stream's place
-    write(object.ptr(), 0, {});
+    pickling_ == Pickling::whole ? write_pickled(object) : write(object.ptr(), 0, {});
     header_.names_offset = out_.size();
     write_pickle();
     or_unfit([this] { out_.append(names_.table()); });
@@ -73,8 +79,8 @@ class StreamWriter {
   /// An object that may occur again.
   struct Seen {
     nb::object object;   // so that no other gets its address
-    std::size_t first;   // the offset at which the walk came to it
     std::size_t offset;  // of the step that an alias points to; 0 until the receiver would have the object
+    bool is_mutable = false;
   };
   struct Kind {
     Codec codec;
@@ -92,10 +98,6 @@ class StreamWriter {
 
   void keep_atom(PyObject* atom) const {
     if (conversion_.atoms != nullptr) conversion_.atoms->push_back(nb::borrow(atom));
-  }
-  std::size_t atoms() const { return conversion_.atoms != nullptr ? conversion_.atoms->size() : 0; }
-  void drop_atoms(std::size_t kept) const {
-    if (conversion_.atoms != nullptr) conversion_.atoms->resize(kept);
   }
 
   void put_alias(std::size_t offset) {
@@ -130,7 +132,7 @@ class StreamWriter {
     const std::size_t offset = out_.size();
     or_unfit([&] {
       if (!may_recur && recurrences_ == 0) return write_object(object, nullptr, depth);
-      const auto [entry, is_new] = seen_.try_emplace(raw, Seen{object, offset, 0});
+      const auto [entry, is_new] = seen_.try_emplace(raw, Seen{object, 0});
       Seen& seen = entry->second;
       if (seen.offset != 0) return put_alias(seen.offset);
       recurrences_ += is_new ? 0 : 1;
@@ -145,7 +147,9 @@ class StreamWriter {
 
   /// For a mutable object, before its step: the receiver has it from the start.
   void open(Seen* seen) const {
-    if (seen != nullptr) seen->offset = out_.size();
+    if (seen == nullptr) return;
+    seen->offset = out_.size();
+    seen->is_mutable = true;
   }
 
   Depth enter(Depth depth, std::size_t entries) {
@@ -283,6 +287,7 @@ class StreamWriter {
 
   void write_other(nb::handle object, Seen* seen, Depth depth) {
     std::optional<Array> array = view_array(object, Access::exact, streams_.loan);
+    if (array && seen != nullptr) seen->is_mutable = true;
     if (array && is_enough(*array, object)) return write_array(std::move(*array));
     Codec codec(
         values_function<"codec_to_send">()(object, conversion_.allow_pickle, conversion_.as_torch, array.has_value()));
@@ -320,33 +325,8 @@ class StreamWriter {
     out_.put_count(index - 1);
   }
 
-  void write_state(nb::handle object, Kind& kind, Seen* seen, Depth depth) {
+  void write_state(nb::handle object, const Kind& kind, Seen* seen, Depth depth) {
     if (kind.is_pickle) return write_pickled(object);
-    if (!conversion_.allow_pickle || !kind.codec.has_own_pickling() || is_on_trial_)
-      return write_tagged(object, kind, seen, depth);
-    // Such a class knows how to leave out what cannot be sent, so it is pickled whole if any of its fields would be.
-    const std::size_t start = out_.size();
-    const auto before = std::tuple(header_, tensors_.size(), held_.size(), recurrences_, atoms());
-    try {
-      is_on_trial_ = true;
-      write_tagged(object, kind, seen, depth);
-      is_on_trial_ = false;
-    } catch (const Unfit&) {
-      is_on_trial_ = false;
-      out_.truncate(start);
-      header_ = std::get<0>(before);
-      tensors_.resize(std::get<1>(before));
-      held_.resize(std::get<2>(before));
-      recurrences_ = std::get<3>(before);
-      drop_atoms(std::get<4>(before));
-      std::erase_if(seen_, [start](const auto& entry) { return entry.second.first > start; });
-      for (auto& [raw, other] : seen_) other.offset = other.offset < start ? other.offset : 0;
-      kind.is_pickle = streams_.needs_user_code = true;
-      write_pickled(object);
-    }
-  }
-
-  void write_tagged(nb::handle object, const Kind& kind, Seen* seen, Depth depth) {
     const nb::object state = nb::steal(PyObject_CallOneArg(kind.codec.to_state().ptr(), object.ptr()));
     if (!state) {
       nb::python_error error;
@@ -356,38 +336,51 @@ class StreamWriter {
     if (nb::len(kind.codec.tag()) == 0) return write_object(state, seen, depth);
     if (!kind.codec.shell().is_none()) open(seen);
     put(Step::tagged, kind.group);
-    write(state.ptr(), 1, depth);
+    try {
+      write(state.ptr(), 1, depth);
+    } catch (Unfit& unfit) {
+      if (PyList_CheckExact(state.ptr())) unfit.leave_state();
+      throw;
+    }
   }
 
   void write_pickled(nb::handle object) {
-    if (is_on_trial_) throw Unfit{"needs pickle"};
-    if (tries_each_pickle_) pickle_of(nb::make_tuple(object), false);
+    if (pickling_ == Pickling::each) values_function<"pickle_leaves">()(nb::make_tuple(object));
     if (!pickled_) pickled_ = nb::list();
     put(Step::pickled, nb::len(pickled_));
     if (PyList_Append(pickled_.ptr(), object.ptr()) != 0) throw nb::python_error();
   }
 
-  static nb::object pickle_of(nb::handle leaves, bool warns) {
-    return values_function<"pickle_leaves">()(leaves, warns);
-  }
-
-  /// One pickle holds all such leaves, which is quicker than one each and keeps what they share.
   void write_pickle() {
     if (!pickled_) return out_.put_count(0);
+    const bool is_first = pickling_ == Pickling::together;
+    nb::object bytes;
     try {
-      or_unfit([this] {
-        const nb::object bytes = pickle_of(pickled_, conversion_.as_torch);
-        out_.put_text({PyBytes_AS_STRING(bytes.ptr()), nb::len(bytes)});
+      bytes = or_unfit([&] {
+        return is_first && conversion_.as_torch ? values_function<"pickle_leaves_as_torch">()(pickled_, mutables())
+                                                : values_function<"pickle_leaves">()(pickled_);
       });
-    } catch (const Unfit& unfit) {
-      throw PicklingFailed{unfit};
+    } catch (const Unfit&) {
+      if (is_first) throw Restart{Pickling::each};
+      throw;
     }
+    if (bytes.is_none()) throw Restart{Pickling::whole};
+    out_.put_text({PyBytes_AS_STRING(bytes.ptr()), nb::len(bytes)});
+  }
+
+  /// Those of the data to which something else refers.
+  nb::list mutables() const {
+    nb::list objects;
+    for (const auto& [raw, seen] : seen_) {
+      if (seen.is_mutable) objects.append(seen.object);
+    }
+    return objects;
   }
 
   const Conversion& conversion_;
   Streams& streams_;
   ByteWriter& out_;
-  const bool tries_each_pickle_;
+  const Pickling pickling_;
   packed::Header header_{};
   List tensors_;
   std::pmr::monotonic_buffer_resource arena_;
@@ -400,7 +393,6 @@ class StreamWriter {
   std::vector<PyObject*> keys_;
   nb::object pickled_;
   int recurrences_ = 0;  // while there is one, even an object with one owner is met again
-  bool is_on_trial_ = false;
 };
 
 }  // namespace
@@ -412,14 +404,15 @@ Streams::~Streams() {
 void Streams::add(nb::handle object, const Conversion& conversion) {
   const CollectorPause pause;
   ByteWriter& out = buffers_.emplace_back(take_buffer());
+  const auto write = [&](Pickling pickling) {
+    dicts.push_back(StreamWriter(conversion, *this, out, pickling).run(object));
+  };
   try {
-    dicts.push_back(StreamWriter(conversion, *this, out, false).run(object));
-  } catch (const PicklingFailed& all_together) {
     try {
-      StreamWriter(conversion, *this, out, true).run(object);
-    } catch (const PicklingFailed&) {  // NOLINT(bugprone-empty-catch)
+      write(Pickling::together);
+    } catch (const Restart& restart) {
+      write(restart.pickling);
     }
-    throw all_together.unfit;
   } catch (const std::bad_alloc&) {
     throw Unfit{"cannot be converted: out of memory"};
   }

@@ -16,8 +16,7 @@ struct Codec {
   nb::handle from_state() const { return field(2); }
   nb::handle shell() const { return field(3); }
   bool is_by_type() const { return field(4).is(Py_True); }
-  bool has_own_pickling() const { return field(5).is(Py_True); }
-  nb::handle state_type() const { return field(6); }
+  nb::handle state_type() const { return field(5); }
   nb::handle field(Py_ssize_t index) const { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 
   nb::object tuple;

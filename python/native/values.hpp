@@ -62,6 +62,10 @@ struct Unfit {
   std::string path{};
 
   void within(nb::handle key);
+  /// Drops the path's first index, which is a place in a Codec's list and means nothing to the user.
+  void leave_state() {
+    if (path.starts_with('[')) path.erase(0, path.find(']') + 1);
+  }
   std::string text(const std::string& subject) const { return subject + path + ' ' + why; }
 };
 

@@ -1,9 +1,12 @@
 """Ordinary values travel as data, and come back as pickle would give them."""
 
+import copyreg
 import dataclasses
 import gc
 import pickle
+import re
 import sys
+import threading
 import traceback
 import zoneinfo
 from argparse import Namespace
@@ -110,8 +113,6 @@ def test_a_ranks_own_copy_shares_only_what_cannot_change(comm):
 
 @dataclasses.dataclass
 class Reduces:
-    """It is tried as data, and then pickled."""
-
     name: str
     function: object
 
@@ -182,6 +183,59 @@ def test_a_group_of_exceptions():
 def test_named_tuples_that_are_written_in_c():
     value = torch.ones(2, 2).max(0)
     assert graph(round_trip(value)) == graph(value)
+
+
+def test_where_pickle_is_allowed_a_class_gets_its_own_pickling(monkeypatch):
+    def arrives(value, allow_pickle):
+        return dictcomm.decode(dictcomm.encode(value, allow_pickle=allow_pickle), allow_pickle=allow_pickle)
+
+    value = kinds.having(Reduces("a", 1), cache=2)
+    assert [hasattr(arrives(value, allow_pickle), "cache") for allow_pickle in (False, True)] == [True, False]
+    assert graph(dictcomm.decode(dictcomm.encode(KINDS, allow_pickle=True))) == graph(KINDS)
+    monkeypatch.setitem(copyreg.dispatch_table, kinds.Sample, lambda _: (kinds.Sample, ("reduced",)))
+    assert arrives(kinds.Sample(threading.Lock()), True) == kinds.Sample("reduced")
+
+
+def test_a_registered_named_tuple_is_not_constructed_again():
+    @dictcomm.register
+    class Doubled(kinds.Span):
+        def __new__(cls, start, stop):
+            return super().__new__(cls, 2 * start, stop)
+
+    assert round_trip(Doubled(1, 5)) == (2, 5)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_a_sparse_tensor_may_have_unsorted_indices(flip):
+    make = torch.sparse_csc_tensor if flip else torch.sparse_csr_tensor
+    tensor = make([0, 2, 3], [1, 0, 1], [1.0, 2.0, 3.0], check_invariants=False)
+    assert graph(round_trip(tensor)) == graph(tensor)
+
+
+def test_records_keep_their_layout_and_an_array_may_hold_itself():
+    for array in (np.ones(2, "i4,f8")[["f1", "f0"]], np.ones(2, np.dtype("i1,f8", align=True))):
+        result = round_trip(array)
+        assert (result.tolist(), repr(result.dtype)) == (array.tolist(), repr(array.dtype))
+    loop = np.empty((1, 2), object)
+    loop[0, 1] = loop
+    result = round_trip(loop)
+    assert (result[0, 0], result[0, 1] is result) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("value", "path"),
+    [
+        (OrderedDict(w=len), "value['w'] is"),
+        (defaultdict(list, w=[len]), "value['w'][0] is"),
+        (kinds.Pair(0, deque([0, len])), "value[1][1] is"),
+        (kinds.Sample(kinds.Settings(w=len)), "value['name']['w'] is"),
+    ],
+)
+def test_a_path_leads_through_the_users_containers(value, path):
+    with pytest.raises(dictcomm.InvalidArgumentError, match=re.escape(path)):
+        dictcomm.encode(value)
+    with pytest.raises(dictcomm.InvalidArgumentError, match=re.escape(path)):
+        dictcomm.decode(dictcomm.encode(value, allow_pickle=True))
 
 
 def test_a_class_with_other_fields_is_named(monkeypatch):

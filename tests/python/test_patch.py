@@ -1,6 +1,7 @@
 """The patch and the six object collectives beside torch's own, on 3 ranks under torchrun."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import sys
@@ -83,12 +84,16 @@ def test_all_six_calls_give_what_torch_gives(rank, members):
     group = members and dist.new_group(members)
     if members and rank not in members:
         return
-    expected = graph(make_all_calls(STOCK, rank, KINDS, group))
-    assert graph(make_all_calls(drop_in, rank, KINDS, group)) == expected
+    expected = list(map(graph, make_all_calls(STOCK, rank, KINDS, group)))
+    assert list(map(graph, make_all_calls(drop_in, rank, KINDS, group))) == expected
     drop_in.patch(allow_pickle=False)
     before = drop_in.patched_calls()
-    assert graph(make_all_calls(dist, rank, KINDS, group)) == expected
-    assert [drop_in.patched_calls()[name] - before.get(name, 0) for name in NAMES[:4]] == [1] * 4
+    assert list(map(graph, make_all_calls(dist, rank, KINDS, group))) == expected
+    assert [drop_in.patched_calls().get(name, 0) - before.get(name, 0) for name in NAMES] == [
+        *[1] * 4,
+        rank == 2,
+        rank == (members or [0])[0],
+    ]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -150,6 +155,17 @@ def test_other_leaves_are_pickled_with_one_warning_for_each_type(rank):
     ]
     with all_fail(drop_in.communicator(), dictcomm.InvalidArgumentError, [1], "value['f'] is of type function"):
         gathered({"f": (lambda: 0) if rank == 1 else leaf})
+
+
+@pytest.mark.filterwarnings("ignore:dictcomm has pickled")
+def test_a_pickled_leaf_keeps_what_it_shares_with_the_data(rank):
+    drop_in.patch()
+    model, loop = torch.nn.Linear(2, 2), []
+    loop.append(functools.partial(len, loop))
+    result = gathered({"model": model, "parameters": list(model.parameters())})[1]
+    assert result["model"].weight is result["parameters"][0]
+    result = gathered(loop)[1]
+    assert result[0].args[0] is result
 
 
 @pytest.mark.parametrize(("allow_pickle", "options"), [(False, {}), (True, {"weights_only": True})])

@@ -154,7 +154,7 @@ def test_calls_keep_no_reference_to_their_inputs(comm):
     [
         (Stranger(), ["test_values.Stranger", "dictcomm.register"]),
         (len, ["builtin_function_or_method", "allow_pickle"]),
-        (collections.defaultdict(Stranger), ["collections.defaultdict"]),
+        (collections.defaultdict(Stranger), ["collections.defaultdict with the factory Stranger"]),
         (np.ma.array([1], mask=[True]), ["MaskedArray"]),
         (np.zeros(1, "O,i4"), ["numpy.ndarray of dtype"]),
         (objects(Stranger()), ["Stranger"]),

@@ -73,9 +73,10 @@ void reject_overflow(Call& call, const Outcome& outcome, const Leaves& leaves, s
   const std::vector<int> ranks = members(call.poll(holds(leaves.at(field)) ? "holds" : ""));
   call.reject(
       Errc::overflow,
-      fmt::format(
-          "the {} of {} over {} does not fit {}", name(slot.form.op()), path_text(slot), rank_list(ranks),
-          outcome.terms.in_place ? "its type; use all_reduce or a wider type" : "a 64-bit integer; use a float"),
+      fmt::format("the {} of {} over {} does not fit {}", name(slot.form.op()), path_text(slot), rank_list(ranks),
+                  outcome.terms.in_place       ? "its type; use all_reduce or a wider type"
+                  : is_bitwise(slot.form.op()) ? "a 64-bit integer; give it one type on all ranks"
+                                               : "a 64-bit integer; use a float"),
       ranks);
 }
 

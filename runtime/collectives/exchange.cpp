@@ -322,9 +322,11 @@ void Exchange::move_blocks(const Job& job, bool are_frames) {
 }
 
 void Exchange::copy_own_tensors(const Job& job, std::span<const Block> copies) {
+  std::uint64_t result_bytes = 0;
+  for (const IncomingPart& part : incoming_) result_bytes += part.sizes.host_bytes;
   for (std::size_t i = 0; i < copies.size(); ++i) {
     const OutgoingPart& part = part_for(job, job.group.rank());
-    copy_bytes(copies[i].bytes.data(), data_of(*part.host_tensors[i]), copies[i].bytes.size(), part.sizes.host_bytes);
+    copy_bytes(copies[i].bytes.data(), data_of(*part.host_tensors[i]), copies[i].bytes.size(), result_bytes);
   }
 }
 

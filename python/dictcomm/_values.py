@@ -45,7 +45,7 @@ _BY_TAG = {
 
 def _built_in(value: Any) -> Codec | None:
     """For anything but a tensor."""
-    cls = type(value)
+    cls: type = type(value)
     if cls is defaultdict:
         factory = value.default_factory
         return (
@@ -95,7 +95,8 @@ def _check_storage(value: Any) -> None:
 def _refusal(value: Any, other_remedy: str = "") -> Unfit:
     if is_tensor(value):
         return Unfit(f"is {_what(value)}, {obstacle(value)}")
-    if _classes.codec_of(type(value)) and _classes.find(_classes.path_of(type(value))) is not type(value):
+    cls: type = type(value)
+    if _classes.codec_of(cls) and _classes.find(_classes.path_of(cls)) is not cls:
         return Unfit(
             f"is {_what(value)}, which no module holds under that name; define it at the top of a module, or call "
             "dictcomm.register for it on all ranks"

@@ -45,7 +45,7 @@ _BY_TAG = {
 
 def _built_in(value: Any) -> Codec | None:
     """For anything but a tensor."""
-    cls: type = type(value)
+    cls: Any = type(value)
     if cls is defaultdict:
         factory = value.default_factory
         return (

@@ -1,5 +1,6 @@
 """All-gather and all-reduce of dictionaries between the ranks of a trainer. See dictcomm.torch for drop-ins."""
 
+from . import _values as _values  # for the native module, as nothing that arrives may cause an import
 from ._connect import connect
 from ._errors import (
     BootstrapError,

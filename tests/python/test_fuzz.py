@@ -6,6 +6,7 @@ import random
 import sys
 
 import pytest
+import torch
 import xxhash
 
 import dictcomm
@@ -40,6 +41,7 @@ def test_the_decoder_survives():
     loop[0].append(loop)
     frames = [dictcomm.encode([value, loop, value]) for value in KINDS]
     frames += [dictcomm.encode(value) for value in KINDS]
+    repr(torch.ones(1))  # an error's message may hold one, and at the first torch loads a module of its own
     outcomes, modules = collections.Counter(), set(sys.modules)
     for _ in range(int(os.getenv("ROUNDS", "200000"))):
         try:

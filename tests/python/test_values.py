@@ -192,12 +192,13 @@ def test_pickle_needs_both_sides():
 def test_nothing_received_causes_an_import():
     program = """
 import sys, dictcomm
+modules = set(sys.modules)
 for frame in sys.argv[1:]:
     try:
         dictcomm.decode(bytes.fromhex(frame))
     except dictcomm.InvalidArgumentError as error:
         print(error)
-assert not {"torch", "test_values", "kinds"} & set(sys.modules)
+assert set(sys.modules) == modules and not {"torch", "test_values", "kinds"} & modules
 """
     cases = [
         *((value, "import torch") for value in (torch.ones(1), torch.Size([1]), torch.half)),

@@ -299,6 +299,10 @@ def find(path: str, *, may_import: bool = False) -> type | None:
     return found if issubclass(type(found), type) else None
 
 
+def can_be_found(cls: type) -> bool:
+    return find(path_of(cls)) is cls
+
+
 def loaded(path: str, *, may_import: bool) -> type:
     try:
         cls = find(path) or find(path, may_import=may_import)

@@ -29,6 +29,10 @@ _SETTINGS = {
     "strict": AsTorch.STRICT,
 }
 _NOTICE_TAG = 0xD1C8
+# Until it gained `use_batch`, recv_object_list let `src` be None on a backend for the CPU.
+_MAY_LACK_SRC = (
+    hasattr(dist, "recv_object_list") and "use_batch" not in inspect.signature(dist.recv_object_list).parameters
+)
 
 _mode: AsTorch | None = None
 _originals: dict[str, Callable[..., Any]] = {}
@@ -37,9 +41,7 @@ _calls: collections.Counter[str] = collections.Counter()
 
 
 def _takes_any_source(group: Any) -> bool:
-    """Until it gained `use_batch`, recv_object_list let `src` be None on a backend for the CPU."""
-    is_old = "use_batch" not in inspect.signature(_originals["recv_object_list"]).parameters
-    return is_old and group.size() > 2 and dist.get_backend(group) in ("gloo", "mpi")
+    return _MAY_LACK_SRC and group.size() > 2 and dist.get_backend(group) in ("gloo", "mpi")
 
 
 def _meet_through_torch(name: str, arguments: dict[str, Any], group: Any) -> None:

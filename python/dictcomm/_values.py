@@ -13,6 +13,7 @@ from ._codec import NATIVE, Codec, Unfit, expect, name_of
 from ._errors import describe
 from ._tensors import is_plain_tensor, is_tensor, obstacle, plain_view, short_storage
 from ._torch_values import has_more_than_elements as has_more_than_elements
+from ._types import AsTorch as AsTorch
 from ._types import Reduced
 
 SEND, REDUCE, IN_PLACE, MODEL, OUTLINE, JOIN, KEEP = range(7)  # the native module's Purpose
@@ -26,7 +27,7 @@ def _is_value_type(cls: type) -> bool:
     is_known = (
         is_known or name_of(cls) == "torch.Tensor" or bool(_torch_values.codec_of_type(cls) or _classes.codec_of(cls))
     )
-    return is_known and _classes.find(_classes.path_of(cls)) is cls
+    return is_known and _classes.can_be_found(cls)
 
 
 def _value_type(path: str, *, may_import: bool = False) -> type:
@@ -57,7 +58,7 @@ def _built_in(value: Any) -> Codec | None:
         return _TYPE if _is_value_type(value) else None
     if codec := _standard.BY_TYPE.get(cls) or _numpy.codec_of(value) or _torch_values.codec_of_type(cls):
         return codec
-    return _classes.codec_of(cls) if _classes.find(_classes.path_of(cls)) is cls else None
+    return _classes.codec_of(cls) if _classes.can_be_found(cls) else None
 
 
 def _what(value: Any) -> str:
@@ -96,7 +97,7 @@ def _refusal(value: Any, other_remedy: str = "") -> Unfit:
     if is_tensor(value):
         return Unfit(f"is {_what(value)}, {obstacle(value)}")
     cls: type = type(value)
-    if _classes.codec_of(cls) and _classes.find(_classes.path_of(cls)) is not cls:
+    if _classes.codec_of(cls) and not _classes.can_be_found(cls):
         return Unfit(
             f"is {_what(value)}, which no module holds under that name; define it at the top of a module, or call "
             "dictcomm.register for it on all ranks"

@@ -2,6 +2,8 @@
 #pragma once
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -27,6 +29,18 @@ std::string string_of(nb::handle text);
 /// The reverse. Bytes that are no UTF-8, which only C++ can send, are escaped as in file names.
 nb::object str_of(std::string_view text);
 nb::object object_of(const Key& key);
+
+/// Of an int or one of NumPy's integers. None if it does not fit.
+inline std::optional<std::int64_t> as_int64(nb::handle integer) {
+#if PY_VERSION_HEX >= 0x030c0000
+  const auto* number = reinterpret_cast<PyLongObject*>(integer.ptr());
+  if (PyLong_CheckExact(integer.ptr()) && PyUnstable_Long_IsCompact(number) != 0)
+    return PyUnstable_Long_CompactValue(number);
+#endif
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
+  return overflow == 0 ? std::optional(value) : std::nullopt;
+}
 
 /// The error's message. Throws it again unless it is an Exception, so that Ctrl-C is never swallowed.
 std::string message_of(nb::python_error& error);

@@ -196,7 +196,7 @@ Sending options_of(const CallKeywords& call, nb::handle place, nb::handle allow_
   const auto read_rest = [&](GatherOptions& options) {
     options.place = choice<Place>("place", place, {"as_sent", "host", "device"});
     if (PyBool_Check(allow_pickle.ptr())) return;
-    conversion.as_torch = nb::isinstance(allow_pickle, nb::module_::import_("dictcomm._types").attr("AsTorch"));
+    conversion.as_torch = nb::isinstance(allow_pickle, values_function<"AsTorch">());
     if (!conversion.as_torch) refuse("allow_pickle", allow_pickle, "True or False");
     conversion.allow_pickle = allow_pickle.attr("value").is(Py_True);
   };

@@ -6,12 +6,6 @@ namespace {
 // The library's own max_depth comes later. This only keeps a cycle from overflowing the stack.
 constexpr int kDeepest = 500;
 
-std::optional<std::int64_t> as_int64(nb::handle integer) {
-  int overflow = 0;
-  const std::int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
-  return overflow == 0 ? std::optional(value) : std::nullopt;
-}
-
 bool is_integer(nb::handle key) { return PyLong_Check(key.ptr()) || is_numpy_integer(key); }
 
 std::uint64_t made_keys = 0;

@@ -14,18 +14,6 @@ namespace packed = detail::packed;
 
 constexpr Py_ssize_t kShortestColumn = 4;
 
-bool read_int64(PyObject* integer, std::int64_t& value) {
-#if PY_VERSION_HEX >= 0x030c0000
-  if (const auto* number = reinterpret_cast<PyLongObject*>(integer); PyUnstable_Long_IsCompact(number) != 0) {
-    value = PyUnstable_Long_CompactValue(number);
-    return true;
-  }
-#endif
-  int overflow = 0;
-  value = PyLong_AsLongLongAndOverflow(integer, &overflow);
-  return overflow == 0;
-}
-
 /// The items of a list or a tuple, and a list that gets each at the first visit, while it is in the cache.
 struct Column {
   PyObject* visit(std::size_t index) {
@@ -107,15 +95,14 @@ class StreamWriter {
 
   /// `owners` of the object's references are known to lead to it only this once.
   [[gnu::always_inline]] void write(PyObject* object, Py_ssize_t owners, Depth depth) {
-    std::int64_t integer = 0;
     if (PyFloat_CheckExact(object)) {
       std::byte* const next = out_.extend(1 + sizeof(double));
       *next = static_cast<std::byte>(Step::real);
       const double real = PyFloat_AS_DOUBLE(object);
       std::memcpy(next + 1, &real, sizeof real);
       keep_atom(object);
-    } else if (PyLong_CheckExact(object) && read_int64(object, integer)) {
-      put(Step::integer, packed::zigzag(integer));
+    } else if (const auto integer = PyLong_CheckExact(object) ? as_int64(object) : std::nullopt) {
+      put(Step::integer, packed::zigzag(*integer));
       keep_atom(object);
     } else if (object == Py_None || PyBool_Check(object)) {
       out_.put(object == Py_None ? Step::null : object == Py_True ? Step::yes : Step::no);
@@ -238,8 +225,9 @@ class StreamWriter {
     std::byte* next = out_.extend(column.items.size() * sizeof(T));
     for (std::size_t i = 0; i < column.items.size(); ++i) {
       PyObject* const item = column.visit(i);
-      std::int64_t integer = 0;
-      if (!PyLong_CheckExact(item) || !read_int64(item, integer)) return false;
+      const auto fitting = PyLong_CheckExact(item) ? as_int64(item) : std::nullopt;
+      if (!fitting) return false;
+      const std::int64_t integer = *fitting;
       if constexpr (sizeof(T) < sizeof integer) {
         using Wider = std::conditional_t<sizeof(T) == 1, std::int16_t,
                                          std::conditional_t<sizeof(T) == 2, std::int32_t, std::int64_t>>;

@@ -48,7 +48,7 @@ struct Literal {
   char text[Size]{};
 };
 
-/// A function of dictcomm._values.
+/// A function or a class of dictcomm._values.
 template <Literal Name>
 nb::handle values_function() {
   static PyObject* function = nullptr;  // no lock may be held while an import runs

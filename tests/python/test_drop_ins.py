@@ -21,14 +21,6 @@ from checks import all_fail, assert_identical
 
 
 @pytest.fixture(scope="module")
-def rank():
-    dist.init_process_group("gloo")
-    assert dist.get_world_size() == 3
-    yield dist.get_rank()
-    dist.destroy_process_group()
-
-
-@pytest.fixture(scope="module")
 def ends(rank):
     return dist.new_group([0, 2])
 

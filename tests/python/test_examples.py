@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from checks import TORCHRUN
+
 EXAMPLES = Path(__file__).parents[2] / "examples/python"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
 def output_of(*command):

@@ -3,14 +3,12 @@
 import os
 import pickle
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from checks import graph
+from checks import TORCHRUN, graph
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 SAVING = {"gather_object", "scatter_object_list", "broadcast_object_list"}
 # With the functions that dictcomm must have carried.
 USES = {

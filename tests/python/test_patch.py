@@ -39,14 +39,6 @@ class Locked:
         return {"count": self.count}
 
 
-@pytest.fixture(scope="module")
-def rank():
-    dist.init_process_group("gloo")
-    assert dist.get_world_size() == 3
-    yield dist.get_rank()
-    dist.destroy_process_group()
-
-
 @pytest.fixture(autouse=True)
 def unpatched():
     yield

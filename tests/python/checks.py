@@ -6,6 +6,7 @@ import enum
 import struct
 import sys
 from collections.abc import Iterator
+from pathlib import PurePath
 
 import numpy as np
 import pytest
@@ -59,6 +60,8 @@ def graph(value, seen=None):
         return type(value), sorted(repr(graph(item)) for item in value)
     if type(value) in (list, tuple, dict):
         parts = [part for entry in value.items() for part in entry] if type(value) is dict else value
+    elif isinstance(value, PurePath):  # whose pickle has the spelling that it was made from, from Python 3.13 on
+        parts = [str(value)]
     else:
         parts = [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)]
         if isinstance(value, BaseException):  # whose __dict__ is there only once somebody has looked at it

@@ -25,7 +25,7 @@ def test_the_trainer_learns_and_counts_each_image_once():
 
 def test_training_goes_on_alike_from_the_checkpoint(tmp_path):
     output = output_of(*TORCHRUN, "--nproc-per-node=2", EXAMPLES / "checkpoint.py", tmp_path)
-    first, restored = re.findall(r"\[.*\]", output)
+    first, restored = re.findall(r"(?:going on|restored): (\[.*\])", output)
     assert first == restored
     assert "scatter_object_list" in output
 

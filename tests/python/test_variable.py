@@ -36,7 +36,8 @@ def run(value, first=""):
 )
 def test_the_variable_decides(value, first, output):
     result = run(value, first)
-    assert result.stdout.strip() == output, result.stderr
+    lines = [line for line in result.stdout.splitlines() if not line.startswith("[Gloo]")]  # torch 2.10 greets
+    assert lines == [output], result.stderr
 
 
 def test_another_value_is_named():

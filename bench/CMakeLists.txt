@@ -28,6 +28,10 @@ if(DICTCOMM_MPICH)
   set_target_properties(dictcomm_bench_mpich PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()
 
+add_executable(dictcomm_cluster_bench cluster.cpp)
+target_link_libraries(dictcomm_cluster_bench PRIVATE dictcomm dictcomm_workloads MPI::MPI_CXX nlohmann_json::nlohmann_json)
+target_compile_options(dictcomm_cluster_bench PRIVATE ${DICTCOMM_COLD})
+
 add_executable(dictcomm_growth growth.cpp)
 target_link_libraries(dictcomm_growth PRIVATE dictcomm dictcomm_options)
 

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Usage: two_hosts.sh MPIRUN_ARGUMENTS... Runs one rank on each of two hosts made of namespaces and joined by a veth
-# pair. It needs root, and touches none of the machine's own interfaces.
+# Usage: two_hosts.sh MPIRUN_ARGUMENTS... Runs a job on two hosts made of namespaces and joined by a veth pair, with a
+# core each. It needs root, and touches none of the machine's own interfaces.
+#   TWO_HOSTS_RANKS  on each host; default: 1
+#   TWO_HOSTS_RATE   of the link each way, such as 1gbit; default: no limit
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 self=$(realpath "${BASH_SOURCE[0]}")
@@ -36,9 +38,15 @@ ip link add eth0 type veth peer name eth0 netns "$second"
 ip address add 10.77.0.1/24 dev eth0
 ip link set eth0 up
 nsenter -t "$second" -n sh -c 'ip address add 10.77.0.2/24 dev eth0 && ip link set eth0 up'
+if [[ -n ${TWO_HOSTS_RATE:-} ]]; then
+  shape=(tc qdisc add dev eth0 root tbf rate "$TWO_HOSTS_RATE" burst 128kb latency 100ms)
+  "${shape[@]}"
+  nsenter -t "$second" -n "${shape[@]}"
+fi
 await grep -qx up /sys/class/net/eth0/operstate
 await nsenter -t "$second" -m grep -qx up /sys/class/net/eth0/operstate
 
 export TWO_HOSTS_ROLE=agent TWO_HOSTS_SECOND=$second PRTE_MCA_plm_ssh_agent=$self OMPI_MCA_plm_rsh_agent=$self
-taskset -c 0 mpirun -n 2 --host 10.77.0.1,10.77.0.2 --bind-to none \
+ranks=${TWO_HOSTS_RANKS:-1}
+taskset -c 0 mpirun -n $((2 * ranks)) --host "10.77.0.1:$ranks,10.77.0.2:$ranks" --bind-to none \
   -x UCX_NET_DEVICES=eth0 -x DICTCOMM_RENDEZVOUS=10.77.0.1:29600 "$@"

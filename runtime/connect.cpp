@@ -43,7 +43,7 @@ void exchange_cards(World& world, Bootstrap& bootstrap) {
   for (const Bytes& bytes : bootstrap.all_gather(write_card(mine))) {
     const Card card = read_card(bytes);
     keep_smallest(world.settings.shared, card.settings);
-    world.hosts.push_back(hosts.emplace(card.host, world.hosts.size()).first->second);
+    world.hosts.push_back(hosts.emplace(card.host, hosts.size()).first->second);
     processes.push_back(card.process);
     if (card.host == mine.host) on_this_host.push_back(card.cores);
     if (card.network != mine.network) taken_elsewhere.insert(card.addresses.begin(), card.addresses.end());

@@ -48,8 +48,9 @@ class Transport {
     }
   }
 
-  /// Whether messages are copies in shared memory, so that no rank reads where a peer's program keeps its data.
-  virtual bool is_shm() const { return false; }
+  /// Whether messages between this rank and the peer are copies in shared memory, so that neither reads where the
+  /// other's program keeps its data.
+  virtual bool is_shm(int /*peer*/) const { return false; }
   /// The largest message that fetch() is at its best with.
   virtual std::size_t best_fetch_bytes() const = 0;
   /// Ends the life of all fetched views. Nothing may be pending. After a fetch(), it must come before the next post.
@@ -58,8 +59,9 @@ class Transport {
   virtual Progress progress() = 0;
   /// Does what peers may still need of a rank whose own messages are done, and tells whether there was anything.
   virtual bool serve() { return false; }
-  /// Blocks until progress() may have work, or for `limit`.
-  virtual void sleep(std::chrono::milliseconds limit) = 0;
+  /// Blocks until progress() may have work, until the descriptor `also` can be read, or for `limit`.
+  virtual void sleep(std::chrono::milliseconds limit, int also) = 0;
+  void sleep(std::chrono::milliseconds limit) { sleep(limit, -1); }
 
   /// The peers of unfinished messages, ascending; and those of them to which the link has broken.
   virtual std::vector<int> awaited() const = 0;

@@ -123,20 +123,32 @@ double time_on_device(const Rig& rig, const std::function<void()>& enqueue) {
   return median(samples);
 }
 
-/// Direct transfers take their checksums in the kernels that fill and empty the arena.
+/// The kernels that fill and empty the arena, and the one that reduces from it, take checksums on the way.
 void compare_summed_copy(const Rig& rig, Wire& wire) {
   const Buffer target = device_buffer(kBytes);
   check(cudaMemsetAsync(wire.memory.get(), 1, kBytes, rig.stream), "cudaMemsetAsync");
   detail::Queue queue(wire.gpu, rig.stream);
+  std::uint64_t checksum = 0;
   const double plain = time_on_device(rig, [&] { rig.copy(target.get(), wire.memory.get(), kBytes); });
   const double summed = time_on_device(rig, [&] {
-    static_cast<void>(queue.summed_copy({wire.memory.get(), kBytes}, target.get()));
+    queue.summed_move({wire.memory.get(), kBytes}, target.get(), 0, checksum);
+    queue.flush();
   });
+  // Two halves into a third, in place of one whole into another.
+  std::array halves{detail::Queue::Reduction{
+      {.recipe = detail::recipe_for(DType::f32, Op::sum, false, false), .output = target.get()},
+      kBytes / 2 / sizeof(float),
+      {{.elements = wire.memory.get()}, {.elements = wire.memory.get() + kBytes / 2, .position = 0, .merges = 1}},
+      &checksum}};
+  const double reduced = time_on_device(rig, [&] { static_cast<void>(queue.reduce(halves)); }) * 4 / 3;
   queue.finish();
   rig.say(rate("cudaMemcpy within the GPU, 64 MiB", plain));
   rig.say(rate("copy with a checksum, 64 MiB", summed));
+  rig.say(rate("sum with a checksum, as much traffic", reduced));
   const double cost = summed / plain - 1;
   rig.say(fmt::format("  checksums add {:.1f}% (mark: under 10%): {}", cost * 100, judge(cost < 0.1)));
+  rig.say(fmt::format("  packing reaches {:.0f}% of the copy's speed, and reducing {:.0f}% (mark: 80%): {}",
+                      plain / summed * 100, plain / reduced * 100, judge(plain >= 0.8 * std::max(summed, reduced))));
 }
 
 }  // namespace

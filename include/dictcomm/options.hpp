@@ -63,6 +63,9 @@ struct ReduceOptions {
   Stream stream{};
   std::string refusal{};
   DeviceAllocator allocator{};
+  /// Lets the call return while the copy of its device results is still in `stream`, as NCCL's calls do. That saves a
+  /// small reduction one of its two waits for the device. An async call ignores it.
+  bool stream_ordered = false;
 };
 
 struct GatherOptions {

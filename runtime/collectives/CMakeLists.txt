@@ -8,7 +8,7 @@ target_sources(dictcomm_runtime PRIVATE
   parts.cpp
   reduce/all_reduce.cpp
   reduce/contributions.cpp
-  reduce/device_reduce.cpp
+  reduce/device_mover.cpp
   reduce/device_results.cpp
   reduce/device_room.cpp
   reduce/finish_numbers.cpp
@@ -16,6 +16,7 @@ target_sources(dictcomm_runtime PRIVATE
   reduce/flatten_elements.cpp
   reduce/flatten_ties.cpp
   reduce/fused_sum.cpp
+  reduce/host_mover.cpp
   reduce/kernels.cpp
   reduce/key_table.cpp
   reduce/merge.cpp
@@ -28,7 +29,9 @@ target_sources(dictcomm_runtime PRIVATE
   reduce/rejections.cpp
   reduce/result_builder.cpp
   reduce/rule_check.cpp
+  reduce/schedule.cpp
   reduce/tensor_job.cpp
   reduce/tensor_reducer.cpp
   schema.cpp
-  slices.cpp)
+  slices.cpp
+  spread.cpp)

@@ -285,39 +285,31 @@ Dict Exchange::read(Job& job, int sender) {
                                 devices_);
 }
 
-/// One round, for the frames or for the detached host tensors.
+/// Moves the frames, or the detached host tensors.
 void Exchange::move_blocks(const Job& job, bool are_frames) {
   Group& group = job.group;
   const int me = group.rank();
-  const auto send = [&](int peer) {
-    const OutgoingPart& part = part_for(job, peer);
-    if (are_frames && part.frame) group.send(peer, std::array{ByteView(part.frame.get(), part.sizes.frame_bytes)});
-    for (std::size_t i = 0; !are_frames && i < part.host_tensors.size(); ++i)
-      group.send(peer, std::array{ByteView(data_of(*part.host_tensors[i]), part.host_tensors[i]->byte_size())});
+  for (std::size_t i = 0; job.pattern.gives(me) && i < outgoing_.size(); ++i) outgoing_[i].list_blocks(are_frames);
+  const auto copy_own = [&] {
+    if (!are_frames) copy_own_tensors(job, incoming_[me].blocks);
   };
-  const auto receive = [&](int origin, int peer) {
-    for (const Block& block : incoming_[origin].blocks) group.receive(peer, block.bytes, block.owner);
-  };
-  if (is_broadcast(job.call.identity().kind) && !group.is_direct()) {
-    const int root = job.call.identity().root;
-    const Relay relay = relay_from(root, me, group.size());
-    if (me != root) {
-      receive(root, relay.parent);
-      group.wait();
-    }
-    for (const int child : relay.children) {
-      if (me == root) send(child);
-      for (std::size_t i = 0; me != root && i < incoming_[root].blocks.size(); ++i)
-        group.send(child, std::array{ByteView(incoming_[root].blocks[i].bytes)});
-    }
+  if (job.pattern.is_common()) {
+    const auto blocks = [&](int origin) -> std::span<const Block> {
+      if (!job.pattern.gives(origin)) return {};
+      return origin == me ? outgoing_[0].blocks : incoming_[origin].blocks;
+    };
+    spread_.run(group, std::ref(blocks), std::ref(copy_own));
   } else {
     for_each_peer(group, 1, [&](int peer) {
-      if (job.pattern.sends(me, peer)) send(peer);
+      if (!job.pattern.sends(me, peer)) return;
+      for (const Block& block : part_for(job, peer).blocks) group.send(peer, std::array{ByteView(block.bytes)});
     });
-    for_each_peer(group, -1, [&](int peer) { receive(peer, peer); });
+    for_each_peer(group, -1, [&](int peer) {
+      for (const Block& block : incoming_[peer].blocks) group.receive(peer, block.bytes, block.owner);
+    });
+    copy_own();
+    group.wait();
   }
-  if (!are_frames) copy_own_tensors(job, incoming_[me].blocks);
-  group.wait();
   for (IncomingPart& part : incoming_) part.blocks.clear();
 }
 

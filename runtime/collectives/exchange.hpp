@@ -7,6 +7,7 @@
 
 #include "runtime/collectives/parts.hpp"
 #include "runtime/collectives/pattern.hpp"
+#include "runtime/collectives/spread.hpp"
 
 namespace dictcomm::detail {
 
@@ -92,6 +93,7 @@ class Exchange {
   void place(const Job& job, std::span<Value* const> misplaced);
 
   Devices& devices_;
+  Spread spread_;
   std::vector<Offer> offers_;
   std::vector<OutgoingPart> outgoing_;
   std::vector<IncomingPart> incoming_;  // by sender

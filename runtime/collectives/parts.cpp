@@ -63,6 +63,15 @@ ByteView OutgoingPart::write_eager_frame(ByteWriter& out) const {
   return {place, writer.size()};
 }
 
+void OutgoingPart::list_blocks(bool of_frame) {
+  blocks.clear();
+  if (of_frame) {
+    if (frame) blocks.push_back({{frame.get(), sizes.frame_bytes}, nullptr});
+    return;
+  }
+  for (const Tensor* tensor : host_tensors) blocks.push_back({{data_of(*tensor), tensor->byte_size()}, nullptr});
+}
+
 void IncomingPart::announce(const PartSizes& announced, ByteReader& reader) {
   sizes = announced;
   if (sizes.frame_bytes == 0 || (sizes.rendezvous_bytes != 0 && sizes.rendezvous_bytes != sizes.frame_bytes))

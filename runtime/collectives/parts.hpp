@@ -23,7 +23,7 @@ struct PartSizes {
   static PartSizes read(ByteReader& reader);
 };
 
-/// Memory to be received as one message.
+/// Memory that travels as it lies. Only a receiver needs the owner.
 struct Block {
   std::span<std::byte> bytes;
   std::shared_ptr<const void> owner;
@@ -34,14 +34,17 @@ struct OutgoingPart {
   void plan(const Dict& dict, const WriteOptions& options, std::size_t eager_bytes, Devices& devices);
   /// Appends the frame if it is eager, and gives where it lies.
   ByteView write_eager_frame(ByteWriter& out) const;
+  /// Sets `blocks` to its frame, unless that is eager, or else to its detached host tensors.
+  void list_blocks(bool of_frame);
 
   FrameWriter writer;
   PartSizes sizes;
   std::vector<const Tensor*> host_tensors;  ///< the detached ones
   std::vector<const Tensor*> device_tensors;
-  ByteWriter header;  ///< its sizes and its eager frame, if those are for one rank alone
-  Buffer frame;       ///< unless it is eager
-  Memory packed;      ///< its device tensors
+  ByteWriter header;          ///< its sizes and its eager frame, if those are for one rank alone
+  Buffer frame;               ///< unless it is eager
+  Memory packed;              ///< its device tensors
+  std::vector<Block> blocks;  ///< what the next round sends
 };
 
 struct IncomingPart {

@@ -4,10 +4,13 @@ target_sources(dictcomm_runtime PRIVATE
   deadline.cpp
   deadlock.cpp
   group.cpp
+  hosts.cpp
   join.cpp
   journal.cpp
+  neighbours.cpp
   schedule.cpp
   split.cpp
+  subtrees.cpp
   trace_file.cpp
   world.cpp)
 target_link_libraries(dictcomm_runtime PRIVATE nlohmann_json::nlohmann_json)

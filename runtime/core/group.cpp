@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "transports/shm/shm_transport.hpp"
+#include "runtime/core/neighbours.hpp"
+#include "transports/router.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -28,31 +29,25 @@ World pair_of(const World& whole, int peer) {
 
 }  // namespace
 
-void concatenate(ByteView left, ByteView right, ByteWriter& out) {
-  out.append(left);
-  out.append(right);
-}
-
 Group::Group(GroupParts parts)
     : parts_(std::move(parts)),
       whole_(*this),
       transport_(parts_.transport.get()),
-      direct_(static_cast<std::uint64_t>(size()) <= std::min<std::uint64_t>(settings().direct_ranks, kMaxDirectRanks)),
+      direct_(std::cmp_less_equal(size(), std::min<std::uint64_t>(settings().direct_ranks, kMaxDirectRanks)) &&
+              !hosts_.are_nested()),
       eager_bytes_(settings().eager_bytes),
-      spins_(world().is_crowded ? 1 : kSpins),
-      levels_(tree_levels(rank(), size())) {
+      spins_(world().is_crowded ? 1 : kSpins) {
   deadline_.restart(world().settings.connect_timeout);
   try {
     // Twice, as a peer that has all its messages may still owe an answer to a link that is being set up beside them.
     synchronise();
     synchronise();
-    try_shm();
+    route();
   } catch (const Error& error) {
     abandon(error);
     throw Error(error.code(), fmt::format("connect: {}", error.what()), error.ranks());
   }
-  is_shm_ = transport_ != nullptr && transport_->is_shm();
-  if (is_shm_ && direct_)
+  if (is_mapped_ && direct_)
     eager_bytes_ = std::min(eager_bytes_, SIZE_MAX / kShmEagerFactor) * kShmEagerFactor / (size() - 1);
   deadline_.finish();
   totals_ = {};
@@ -63,25 +58,25 @@ Group::Group(Group& whole, int peer)
       whole_(whole),
       transport_(whole.transport_),
       direct_(true),
-      is_shm_(whole.is_shm_),
+      is_mapped_(whole.is_mapped_),
       eager_bytes_(whole.eager_bytes_),
       spins_(whole.spins_) {}
 
-/// Moves to shared memory if every rank can reach every other's. Otherwise all stay with messages.
-void Group::try_shm() {
-  if (size() == 1 || !world().is_one_host() || static_cast<std::uint64_t>(size()) > settings().mapped_ranks) return;
-  const Transport::Mapping mine = map_mailboxes(*parts_.transport, size());
-  const std::vector<ByteView> keys = share(mine.key);
-  std::vector<std::byte*> mailboxes;
-  mailboxes.reserve(size());
-  for (int peer = 0; peer < size(); ++peer) {
-    mailboxes.push_back(peer == rank()       ? mine.data
-                        : keys[peer].empty() ? nullptr
-                                             : parts_.transport->attach(peer, keys[peer]));
-  }
-  const std::vector<ByteView> troubles = share(bytes_of(std::ranges::count(mailboxes, nullptr) == 0 ? "" : "unmapped"));
-  if (!std::ranges::all_of(troubles, &ByteView::empty)) return;
-  parts_.transport = make_shm_transport(std::move(parts_.transport), rank(), mailboxes);
+/// Moves each pair of ranks that can reach each other's memory to that. The others stay with messages.
+void Group::route() {
+  if (size() == 1) return;
+  const std::vector<Neighbour> neighbours = meet_neighbours(*this);
+  int near = 0;
+  for (int peer = 0; peer < size(); ++peer) near += peer == rank() || transport_->is_shm(peer) ? 1 : 0;
+  const bool reaches_all = near == size() || (std::ssize(neighbours) == size() &&
+                                              std::ranges::count(neighbours, nullptr, &Neighbour::memory) == 0);
+  const auto both = [](ByteView left, ByteView right, ByteWriter& out) {
+    out.append(text_of(left) == "1" ? right : left);
+  };
+  is_mapped_ = std::ranges::all_of(combine(bytes_of(reaches_all ? "1" : "0"), both),
+                                   [](ByteView answer) { return text_of(answer) == "1"; });
+  release();
+  if (!neighbours.empty()) add_router(parts_.transport, rank(), neighbours, !is_mapped_);
   transport_ = parts_.transport.get();
 }
 
@@ -116,25 +111,44 @@ std::span<const ByteView> Group::combine(ByteView message, const Merge& merge) {
     return await_eager();
   }
   release();
-  for (std::size_t i = 0; i < levels_.size(); ++i) {
-    const Level& level = levels_[i];
-    ByteView theirs;
-    if (level.paired) send_eager(level.source, message);
-    fetch_eager(level.source, theirs);
-    wait();
-    totals().bytes_received += theirs.size();
-    if (!level.forward_to.empty()) {
-      for (const int peer : level.forward_to) send_eager(peer, theirs);
-      wait();
-    }
-    ByteWriter& out = merged_[i % 2];
-    out.clear();
-    level.on_left ? merge(message, theirs, out) : merge(theirs, message, out);
-    message = out.view();
+  subtrees_.start(rank(), message);
+  take_bundles(route_.local.children);
+  ByteView bundle = subtrees_.bundle(merge);
+  for (const Level& level : route_.levels) {
     release();
+    if (level.paired) send_eager(level.source, bundle);
+    take_bundles({&level.source, 1});
+    pass_on(level.forward_to, bundles_[0]);
+    bundle = subtrees_.bundle(merge);
   }
-  messages_[0] = message;
+  release();
+  if (const int parent = route_.local.parent; parent >= 0) {
+    send_eager(parent, bundle);
+    subtrees_.clear();
+    take_bundles({&parent, 1});
+    bundle = bundles_[0];
+  }
+  pass_on(route_.local.children, bundle);
+  messages_[0] = subtrees_.whole();
   return std::span(messages_).first(1);
+}
+
+/// Ends a round in which each of the peers sends one.
+void Group::take_bundles(std::span<const int> peers) {
+  if (peers.empty()) return;
+  bundles_.resize(peers.size());
+  for (std::size_t i = 0; i < peers.size(); ++i) fetch_eager(peers[i], bundles_[i]);
+  wait();
+  for (const ByteView bundle : bundles_) {
+    totals().bytes_received += bundle.size();
+    // The peer is in a send or a recv. The two wait for each other, and it will send nothing that this call could use.
+    if (!subtrees_.add(bundle)) await_failure();
+  }
+}
+
+void Group::pass_on(std::span<const int> peers, ByteView bundle) {
+  for (const int peer : peers) send_eager(peer, bundle);
+  if (!peers.empty()) wait();
 }
 
 std::vector<ByteView> Group::share(ByteView bytes) {
@@ -166,13 +180,13 @@ void Group::send(int peer, std::span<const ByteView> parts) {
 
 void Group::receive(int peer, std::span<std::byte> into, std::shared_ptr<const void> owner) {
   totals().bytes_received += into.size();
-  reads_peer_memory_ = !is_shm_;
+  reads_peer_memory_ |= !is_mapped_ && !transport_->is_shm(world().outer(peer));
   transport_->receive(world().outer(peer), into, std::move(owner));
 }
 
 void Group::fetch(int peer, std::size_t size, ByteView& view) {
   totals().bytes_received += size;
-  reads_peer_memory_ = !is_shm_;
+  reads_peer_memory_ |= !is_mapped_ && !transport_->is_shm(world().outer(peer));
   transport_->fetch(world().outer(peer), size, view);
 }
 

@@ -10,13 +10,11 @@
 #include "base/waiting.hpp"
 #include "runtime/core/deadline.hpp"
 #include "runtime/core/schedule.hpp"
+#include "runtime/core/subtrees.hpp"
 
 namespace dictcomm::detail {
 
 inline constexpr int kMaxDirectRanks = 8;
-
-/// Appends to `out` one message that stands for two neighbouring blocks of ranks.
-using Merge = std::function<void(ByteView left, ByteView right, ByteWriter& out)>;
 
 /// All that a collective sees of the other ranks: messages in counted rounds that end by a deadline. Its transport,
 /// clock and failure detector are passed in.
@@ -38,20 +36,24 @@ class Group {
 
   int rank() const { return world().rank; }
   int size() const { return world().size; }
+  const Hosts& hosts() const { return hosts_; }
   bool is_pair() const { return &whole_ != this; }
   const SharedSettings& settings() const { return world().settings.shared; }
   /// Whether combine() takes one round, in which every rank hears from every other.
   bool is_direct() const { return direct_; }
+  /// The most ranks that exchange chunks in one step of a large call. More take several.
+  int radix() const { return 2 * static_cast<int>(settings().direct_ranks); }
   /// The most bytes of host data that are better sent to all with an eager message than in rounds of their own.
   std::size_t eager_bytes() const { return eager_bytes_; }
-  /// The largest message that fetch() is at its best with.
-  std::size_t best_fetch_bytes() const { return transport_ != nullptr ? transport_->best_fetch_bytes() : SIZE_MAX; }
+  /// The largest message that fetch() is at its best with, on all ranks.
+  std::size_t best_fetch_bytes() const { return is_mapped_ ? transport_->best_fetch_bytes() : SIZE_MAX; }
   /// This rank's own limits, where settings() has the smallest of all ranks'.
   std::uint64_t own_max_bytes() const { return world().settings.own_max_bytes; }
   std::uint64_t own_max_entries() const { return world().settings.own_max_entries; }
   void warn(std::string_view text) const { world().warn(text); }
-  /// Whether messages are copies in shared memory. Otherwise UCX may read a large one from where its sender keeps it.
-  bool is_mapped() const { return is_shm_; }
+  /// Whether all messages of all ranks are copies in shared memory. Otherwise UCX may read a large one from where its
+  /// sender keeps it.
+  bool is_mapped() const { return is_mapped_; }
   Stats& totals() { return whole_.totals_; }
   Stats stats() const;
 
@@ -96,27 +98,28 @@ class Group {
   void abandon(const Error& why) noexcept;
 
  private:
-  void try_shm();
+  void route();
+  void take_bundles(std::span<const int> peers);
+  void pass_on(std::span<const int> peers, ByteView bundle);
   void wait_slowly();
 
   GroupParts parts_;  // a pair's has no transport or detector
   Group& whole_;
   Transport* transport_;
   Deadline deadline_{parts_};
+  Hosts hosts_{world().hosts};
   bool direct_;
-  bool is_shm_ = false;
+  bool is_mapped_ = false;
   std::size_t eager_bytes_;
   int spins_;
   bool reads_peer_memory_ = false;  // in this round, UCX may take data straight from where a peer's program keeps it
   Transport* other_transport_ = nullptr;
-  std::vector<Level> levels_;
+  CombineRoute route_{hosts_, rank(), radix()};
   Stats totals_;
   std::array<ByteView, kMaxDirectRanks> messages_;
-  std::array<ByteWriter, 2> merged_;
+  Subtrees subtrees_{size()};
+  std::vector<ByteView> bundles_;
   ByteWriter shared_;
 };
-
-/// A Merge that loses nothing.
-void concatenate(ByteView left, ByteView right, ByteWriter& out);
 
 }  // namespace dictcomm::detail

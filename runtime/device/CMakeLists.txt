@@ -3,6 +3,7 @@ target_sources(dictcomm_runtime PRIVATE
   devices.cpp
   direct_link.cpp
   memory.cpp
+  peer_arenas.cpp
   probe.cpp
   staging.cpp
   tensor_io.cpp

@@ -8,6 +8,7 @@
 
 #include "base/rank_list.hpp"
 #include "runtime/device/direct_link.hpp"
+#include "runtime/device/peer_arenas.hpp"
 #include "runtime/device/probe.hpp"
 #include "runtime/device/staging.hpp"
 
@@ -33,6 +34,10 @@ class ProbedLink final : public DeviceLink {
   ProbedLink(Group& group, Gpu* gpu, Probe probe);
 
   void transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) override;
+  std::span<std::byte* const> arenas() const override {
+    return arena_verdict_ == Verdict::direct && all_direct_ ? peer_arenas_->all() : std::span<std::byte* const>();
+  }
+  void transfer_again(DeviceMessages sends, DeviceMessages receives, std::size_t largest) override;
   bool has_device(int rank) const override { return has_device_[rank]; }
   bool all_have_devices() const override { return std::ranges::count(has_device_, false) == 0; }
   Verdict verdict(int from, int to) const override { return verdicts_[index(from, to)]; }
@@ -50,18 +55,22 @@ class ProbedLink final : public DeviceLink {
   void race(const Probe& probe, int shift, bool within_hosts);
   bool transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest);
   void report_faults();
+  void judge_arenas(Verdict found);
 
   Group& group_;
   Gpu* gpu_;
   std::vector<bool> has_device_;
   std::vector<Verdict> verdicts_;
   bool any_direct_ = false;
+  bool all_direct_ = false;
+  Verdict arena_verdict_ = Verdict::not_wanted;
   // Up to here, the checksums and their exchanges would cost more than staging does.
   std::size_t largest_staged_ = group_.settings().eager_bytes;
   bool has_warned_ = false;
   std::chrono::nanoseconds probe_time_{};
   std::optional<Staging> staging_;
   std::optional<DirectLink> direct_;
+  std::optional<PeerArenas> peer_arenas_;
 };
 
 ProbedLink::ProbedLink(Group& group, Gpu* gpu, Probe probe) : group_(group), gpu_(gpu) {
@@ -78,8 +87,11 @@ ProbedLink::ProbedLink(Group& group, Gpu* gpu, Probe probe) : group_(group), gpu
     race(probe, shift, true);
     race(probe, shift, false);
   }
-  probe_time_ = Clock::now() - start;
   report_faults();
+  // A reduction of more ranks takes several steps, which could not be repeated.
+  if (all_direct_ && group.world().is_one_host() && group.size() <= group.radix())
+    judge_arenas(peer_arenas_.emplace(group, *gpu, direct_->arena(), probe, nonce + 4 * group.size()).verdict());
+  probe_time_ = Clock::now() - start;
 }
 
 /// Rules out the pairs that need no trial, and gives a number that is fresh and the same on all ranks.
@@ -262,6 +274,20 @@ void ProbedLink::transfer(DeviceMessages sends, DeviceMessages receives, std::si
   staging_->transfer(select(sends, std::not_fn(goes_direct)), select(receives, std::not_fn(comes_direct)));
 }
 
+void ProbedLink::transfer_again(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
+  transfer(sends, receives, largest);  // which names the pair, if the fault strikes copies too
+  judge_arenas(Verdict::damaged_in_flight);
+}
+
+void ProbedLink::judge_arenas(Verdict found) {
+  arena_verdict_ = found;
+  if (!is_faulty(found) || std::exchange(has_warned_, true) || group_.rank() != 0) return;
+  group_.world().warn(
+      fmt::format("kernels cannot read the other GPUs' memory ({}). Reductions now copy it first, so results are right "
+                  "but slower; {}",
+                  reason(found), kFaultyLinkAdvice));
+}
+
 /// False if some pair has been demoted.
 bool ProbedLink::transfer_direct(DeviceMessages sends, DeviceMessages receives, std::size_t largest) {
   DirectLink::Outcome outcome = direct_->transfer(sends, receives, largest);
@@ -283,11 +309,13 @@ void ProbedLink::report_faults() {
   int count = 0;
   bool any_faulty = false;
   any_direct_ = false;
+  all_direct_ = true;
   for (int from = 0; from < group_.size(); ++from) {
     for (int to = 0; to < group_.size(); ++to) {
       if (from == to) continue;
       const Verdict found = verdict(from, to);
       any_direct_ |= found == Verdict::direct;
+      all_direct_ &= found == Verdict::direct;
       any_faulty |= is_faulty(found);
       if (!is_faulty(found) && (!must_be_direct || found == Verdict::direct || found == Verdict::no_device)) continue;
       if (++count <= kNamedPairs)
@@ -320,7 +348,8 @@ void ProbedLink::report_faults() {
 
 std::string ProbedLink::path(int peer) const {
   const Verdict found = verdict(group_.rank(), peer);
-  if (found == Verdict::direct) return "direct (" + direct_->transports(peer) + ")";
+  if (found == Verdict::direct)
+    return fmt::format("direct ({}{})", direct_->transports(peer), arenas().empty() ? "" : ", peer reads");
   const bool has_cause = found == Verdict::cannot_start && direct_;
   return fmt::format("staged: {}{}", reason(found), has_cause ? "; " + direct_->trouble() : "");
 }

@@ -22,6 +22,11 @@ struct DeviceMessage {
 };
 using DeviceMessages = std::span<const DeviceMessage>;
 
+/// The block of a rank's device memory that its peers map. It has room for 64 MiB of tensors with their padding.
+inline std::size_t arena_bytes(const SharedSettings& settings) {
+  return 66 * std::min<std::size_t>(settings.chunk_bytes, 1 << 20) / 64 * 64;
+}
+
 /// Moves device memory between ranks, and trusts no path unseen. A pair of ranks goes direct only after a probe has
 /// crossed it intact, and faster than through the host, and for as long as every payload's checksum matches; otherwise
 /// it is staged. All ranks know all verdicts.
@@ -32,6 +37,12 @@ class DeviceLink {
   /// All ranks call this together, with at most one message each way for a peer. `largest` is the size of the largest
   /// message between any ranks. On return, what was received is complete and right.
   virtual void transfer(DeviceMessages sends, DeviceMessages receives, std::size_t largest) = 0;
+
+  /// Each rank's arena, if the kernels of all may read those of all; otherwise none. Between transfers, a rank may fill
+  /// its own. Whoever reads another's must compare checksums.
+  virtual std::span<std::byte* const> arenas() const = 0;
+  /// A transfer() of what kernels have read damaged from there. It ends their use.
+  virtual void transfer_again(DeviceMessages sends, DeviceMessages receives, std::size_t largest) = 0;
 
   virtual bool has_device(int rank) const = 0;
   virtual bool all_have_devices() const = 0;
@@ -79,6 +90,8 @@ class Devices {
     Devices& devices_;
     std::optional<int> device_;
   };
+
+  bool is_in_background() const { return background_ != nullptr; }
 
   /// Before the ranks agree: makes sure that a small result will have a place on the bound device, so that they need
   /// no further round to tell each other so.

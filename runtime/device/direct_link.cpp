@@ -7,7 +7,6 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "base/hash.hpp"
 #include "base/quarantine.hpp"
 #include "transports/ucx/ucx_transport.hpp"
 
@@ -19,8 +18,6 @@ using namespace std::chrono_literals;
 constexpr auto kFirstWindow = 20ms;
 constexpr auto kLongestWindow = 500ms;
 constexpr std::size_t kSlowestBytesPerMs = 50'000;
-constexpr std::size_t kChunksPerArena = 64;
-constexpr std::size_t kLargestArena = 64 << 20;
 
 enum class State : std::uint8_t { done, waiting, gave_up };
 
@@ -31,9 +28,11 @@ std::shared_mutex& mappings_mutex() {
   return *mutex;
 }
 
+constexpr std::size_t kLaneAlignment = 256;
+
 std::size_t lane_bytes(const Group& group) {
-  const std::size_t arena = std::min(kChunksPerArena * group.settings().chunk_bytes, kLargestArena);
-  return round_up(std::max<std::size_t>(arena / 2 / (group.size() - 1), 1), 256);
+  return std::max(arena_bytes(group.settings()) / 2 / (group.size() - 1) / kLaneAlignment, std::size_t{1}) *
+         kLaneAlignment;
 }
 
 }  // namespace
@@ -59,7 +58,7 @@ DirectLink::DirectLink(Group& group, Gpu* gpu)
 Verdict DirectLink::start() {
   const DeviceScope scope(gpu_->api());
   stream_.emplace(gpu_->api());
-  const std::size_t size = 2 * lane_bytes_ * (group_.size() - 1);
+  const std::size_t size = std::max(arena_bytes(group_.settings()), 2 * lane_bytes_ * (group_.size() - 1));
   std::unique_ptr<Transport> transport;
   try {
     transport = make_cuda_transport(group_.world().ucx_options(), [&] {
@@ -102,29 +101,31 @@ DirectLink::Outcome DirectLink::transfer(DeviceMessages sends, DeviceMessages re
       for (const DeviceMessage& message : messages) queue->keep(message.owner);
     }
   };
-  std::vector<Chunk> sent;
-  std::vector<Chunk> received;
+  std::vector<std::uint64_t> checksums(2 * static_cast<std::size_t>(group_.size()));
   Outcome outcome;
   for (std::size_t offset = 0; offset < largest && outcome.stuck.empty(); offset += lane_bytes_) {
     std::vector<Chunk> out = cut(sends, offset, 0);
     std::vector<Chunk> in = cut(receives, offset, group_.size() - 1);
     keep_owners();
+    const auto is_repeat = [&out](const Chunk& chunk) {
+      return &chunk != out.data() && chunk.lane.data() == out[0].lane.data();
+    };
     for (Chunk& chunk : out) {
-      const bool is_repeat = &chunk != out.data() && chunk.lane.data() == out[0].lane.data();
-      chunk.checksum = is_repeat ? out[0].checksum : queue->summed_copy(chunk.bytes, chunk.lane.data());
+      if (!is_repeat(chunk)) queue->summed_move(chunk.bytes, chunk.lane.data(), offset / sizeof(Words), chunk.checksum);
     }
     for (std::size_t i = 0; is_probe && i < in.size(); ++i)
       queue->move(in[i].bytes.data(), in[i].lane.data(), in[i].bytes.size());
     if (queue) queue->finish();  // UCX waits for no stream
+    for (const Chunk& chunk : out) checksums[chunk.peer] += (is_repeat(chunk) ? out[0] : chunk).checksum;
     outcome = carry(out, in);
     keep_owners();
-    for (Chunk& chunk : in) chunk.checksum = queue->summed_copy(chunk.lane, chunk.bytes.data());
-    sent.insert(sent.end(), out.begin(), out.end());
-    received.insert(received.end(), in.begin(), in.end());
+    for (const Chunk& chunk : in)
+      queue->summed_move(chunk.lane, chunk.bytes.data(), offset / sizeof(Words), checksums[group_.size() + chunk.peer]);
+    if (is_probe && queue) queue->flush();  // before the lanes are filled again
   }
   group_.serve_too(nullptr);
   if (queue) queue->finish();
-  if (outcome.stuck.empty()) outcome.damaged = compare(sent, received);
+  if (outcome.stuck.empty()) outcome.damaged = compare(checksums);
   return outcome;
 }
 
@@ -194,13 +195,10 @@ bool DirectLink::progress_for(std::chrono::milliseconds window) {
 }
 
 /// This is the acknowledgement too: until now, every sender has kept its source.
-std::vector<std::pair<int, int>> DirectLink::compare(std::span<const Chunk> sent, std::span<const Chunk> received) {
+/// `mine` are the checksums of what went to each rank, and then of what came from each.
+std::vector<std::pair<int, int>> DirectLink::compare(std::span<const std::uint64_t> mine) {
   const auto size = static_cast<std::size_t>(group_.size());
-  std::vector<std::uint64_t> mine(2 * size);  // of what went to each rank, then of what came from each
-  for (const Chunk& chunk : sent) mine[chunk.peer] = mix_hash(mine[chunk.peer], chunk.checksum.value());
-  for (const Chunk& chunk : received)
-    mine[size + chunk.peer] = mix_hash(mine[size + chunk.peer], chunk.checksum.value());
-  const std::vector<ByteView> all = group_.share(std::as_bytes(std::span(mine)));
+  const std::vector<ByteView> all = group_.share(std::as_bytes(mine));
   const auto sum = [&all](std::size_t rank, std::size_t position) {
     ByteReader reader(all[rank]);
     reader.take(position * sizeof(std::uint64_t));

@@ -23,6 +23,7 @@ class DirectLink {
   /// The cause of the first `cannot_start`, after its rank; empty if there is none.
   const std::string& trouble() const { return trouble_; }
   std::string transports(int peer) const { return transport_ != nullptr ? transport_->path(peer) : ""; }
+  const Memory& arena() const { return arena_; }
 
   struct Outcome {
     std::vector<int> stuck{};    ///< the ranks that gave up waiting; if any did, this link must not be used again
@@ -38,14 +39,14 @@ class DirectLink {
     int peer;
     std::span<std::byte> bytes;
     std::span<std::byte> lane;
-    Queue::Checksum checksum{};
+    std::uint64_t checksum = 0;
   };
 
   Verdict start();
   std::vector<Chunk> cut(DeviceMessages messages, std::size_t offset, std::size_t first_lane) const;
   Outcome carry(std::span<const Chunk> sends, std::span<const Chunk> receives);
   bool progress_for(std::chrono::milliseconds window);
-  std::vector<std::pair<int, int>> compare(std::span<const Chunk> sent, std::span<const Chunk> received);
+  std::vector<std::pair<int, int>> compare(std::span<const std::uint64_t> mine);
 
   Group& group_;
   Gpu* gpu_;

@@ -1,4 +1,5 @@
 #pragma once
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -27,6 +28,10 @@ class Probe {
   // These give one message, or none for a peer of -1.
   std::vector<DeviceMessage> send(int to, int part) const { return message(to, 0, part); }
   std::vector<DeviceMessage> receive(int from, int part) const { return message(from, bytes_, part); }
+  /// All parts of the pattern, and all the room.
+  std::array<DeviceMessage, 2> whole() const {
+    return {{{-1, {memory_.get(), bytes_}, memory_}, {from_, {memory_.get() + bytes_, bytes_}, memory_}}};
+  }
   /// Looks at what has arrived in the first parts.
   Verdict judge(int parts = kParts);
 

@@ -93,7 +93,7 @@ std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors) {
   if (!strided.empty()) {
     const Memory packed = queue.scratch(packed_size(strided));
     pack_on_device(queue, strided, queue.keep(packed));
-    queue.finish();
+    queue.flush();
     copies = views_of(packed, strided, queue.gpu().device());
   }
   std::vector<Tensor> all;
@@ -101,6 +101,23 @@ std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors) {
   auto copy = copies.begin();
   for (const Tensor* tensor : tensors) all.push_back(tensor->is_contiguous() ? *tensor : *copy++);
   return all;
+}
+
+std::vector<bool> finite_on_device(Queue& queue, TensorList tensors) {
+  const std::vector<Tensor> contiguous = contiguous_on_device(queue, tensors);
+  std::vector<Queue::Reduction> scans;
+  scans.reserve(contiguous.size());
+  for (const Tensor& tensor : contiguous) {
+    scans.push_back({{.recipe = recipe_for(tensor.dtype(), Op::sum, false, false)},
+                     tensor.numel(),
+                     {{.elements = data_of(tensor)}}});
+  }
+  const Memory flags = queue.reduce(scans);
+  queue.finish();
+  std::vector<bool> finite;
+  finite.reserve(scans.size());
+  for (const Queue::Reduction& scan : scans) finite.push_back(scan.count == 0 || scan.found[0] == 0);
+  return finite;
 }
 
 void relocate(Queue& queue, std::span<Value* const> tensors, Device to) {
@@ -116,7 +133,7 @@ void write_back(Queue& queue, std::span<const WriteBack> results) {
   for (const auto& [elements, tensor] : results) size += padded_size(*tensor);
   if (size == 0) return;
   const bool is_small = write_back_room(size) == 0;
-  const Buffer host = is_small ? queue.gpu().pinned(size) : allocate_buffer(size);
+  const Buffer host = is_small ? queue.pinned(size) : allocate_buffer(size);
   std::byte* const packed = queue.keep(is_small ? host : queue.scratch(size));
   std::size_t at = 0;
   for (const auto& [elements, tensor] : results) {

@@ -23,8 +23,11 @@ void pack_on_device(Queue& queue, TensorList tensors, std::byte* packed);
 /// on the host or all on that device. Finishes the queue.
 std::vector<Tensor> copy_tensors(Queue& queue, TensorList tensors, Device to);
 
-/// The tensors themselves if contiguous, and otherwise copies in scratch memory. Finishes the queue if it makes any.
+/// The tensors themselves if contiguous, and otherwise copies in scratch memory, which the queue's later work may use.
 std::vector<Tensor> contiguous_on_device(Queue& queue, TensorList tensors);
+
+/// For each of the queue's device's tensors, whether it holds no NaN and no infinity. Finishes the queue.
+std::vector<bool> finite_on_device(Queue& queue, TensorList tensors);
 
 /// Replaces each tensor by what copy_tensors() gives, and keeps its tags.
 void relocate(Queue& queue, std::span<Value* const> tensors, Device to);

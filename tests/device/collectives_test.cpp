@@ -346,7 +346,7 @@ TEST_P(OnEveryRoute, ManySingleNumbersCostNoMoreLaunchesOrCopiesThanTwo) {
     const Dict result = call(dict);
     const std::pair spent{counts().launches - before.launches, counts().copies - before.copies};
     EXPECT_ON_DEVICE(result, expected);
-    EXPECT_GT(spent.second, 0);
+    EXPECT_GT(spent.first, 0);
     return spent;
   };
   const auto reduce = [](Dict& dict) { return comm().all_reduce(dict).values; };

@@ -17,7 +17,7 @@ TEST(Arena, GrowingGathersMapNothingMore) {
   for (int count = 4000, step = 0; step < 40; ++step) expect_gather_right(group.comm, count += count / 7);
   EXPECT_TRUE(path_to_next(group.comm).starts_with("direct"));
   EXPECT_EQ(counts().mappings, first.mappings);
-  EXPECT_LE(counts().mapped_bytes - mapped_before, last_rank() * (std::int64_t{1} << 20));
+  EXPECT_LE(counts().mapped_bytes - mapped_before, last_rank() * 66 * 16384) << "one arena of each peer";
 }
 
 TEST(Arena, ItServesTheNextCommunicatorEvenWhileTheDeviceIsBusy) {

@@ -2,7 +2,7 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 
 # The checks and the serial loop are compiled again here, with the optimiser, as a sweep spends much of its time in them.
 add_executable(dictcomm_simulator
-  control_links.cpp data_links.cpp layout.cpp main.cpp network.cpp promises.cpp run.cpp scenario.cpp scheduler.cpp
+  bulk_steps.cpp control_links.cpp data_links.cpp layout.cpp main.cpp network.cpp promises.cpp run.cpp scenario.cpp scheduler.cpp
   steps.cpp transfer_steps.cpp ../runtime/reference.cpp ../support/checks.cpp
   ../support/elements.cpp ../support/random_values.cpp)
 target_link_libraries(dictcomm_simulator
@@ -11,5 +11,6 @@ target_compile_options(dictcomm_simulator PRIVATE -O1)
 target_precompile_headers(dictcomm_simulator PRIVATE <fmt/format.h> <dictcomm/dictcomm.hpp>)
 
 add_test(NAME Simulator COMMAND dictcomm_simulator seeds 0 500)
+add_test(NAME Simulator.placements COMMAND dictcomm_simulator placements 0 64)
 add_test(NAME Simulator.scale COMMAND dictcomm_simulator scale 4096)
 set_tests_properties(Simulator.scale PROPERTIES LABELS long)

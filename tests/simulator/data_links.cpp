@@ -87,7 +87,7 @@ class DataLinks::Transport final : public detail::Transport {
     if (receives_.empty() && sends_.empty()) return Progress::done;
     return finished != 0 ? Progress::moving : Progress::idle;
   }
-  void sleep(std::chrono::milliseconds limit) override { port_.process.await_data(limit); }
+  void sleep(std::chrono::milliseconds limit, int /*also*/) override { port_.process.await_data(limit); }
 
   std::vector<int> awaited() const override {
     std::set<int> peers;
@@ -104,8 +104,10 @@ class DataLinks::Transport final : public detail::Transport {
   }
   void abandon() noexcept override { port_.is_closed = true; }
 
-  bool is_shm() const override { return network_.weather().is_shm; }
-  std::size_t best_fetch_bytes() const override { return is_shm() ? 256 : SIZE_MAX; }
+  bool is_shm(int peer) const override {
+    return network_.weather().is_shm && port_of(peer).process.host() == port_.process.host();
+  }
+  std::size_t best_fetch_bytes() const override { return 256; }
   std::string path(int /*peer*/) const override { return "simulated"; }
   Mapping map(std::size_t /*size*/) override { return {}; }
   std::byte* attach(int /*peer*/, ByteView /*key*/) override { return nullptr; }
@@ -138,6 +140,7 @@ class DataLinks::Transport final : public detail::Transport {
     const auto message =
         std::make_shared<Message>(Message{joined(parts), is_eager, odds == 0 || !network_.random().one_in(odds)});
     require(peer != rank_ && !message->bytes.empty(), "sends nothing, or to itself, as it sends to", peer);
+    port_.process.count_message(port_of(peer).process, message->bytes.size(), is_eager);
     sends_.push_back({peer, {parts.begin(), parts.end()}, message});
     network_.carry(wire_to(peer), message->bytes.size(), [&port = port_of(peer), from = rank_, message] {
       port.arrived[from].push_back(message);
@@ -158,7 +161,7 @@ class DataLinks::Transport final : public detail::Transport {
     Port& sender = port_of(receive.peer);
     // UCX reads a large message where it lies, even after the sender has given up and its program reuses the memory.
     const bool is_withdrawn = !message->is_buffered && sender.is_gone();
-    if (is_withdrawn && (is_shm() || message->is_eager || sender.process.is_dead())) return false;
+    if (is_withdrawn && (is_shm(receive.peer) || message->is_eager || sender.process.is_dead())) return false;
     require(message->is_eager ? receive.size == 0 : receive.size == message->bytes.size(),
             "expects a message of another kind or size than it gets from", receive.peer);
     arrived.pop_front();

@@ -68,6 +68,18 @@ bool sweep(std::uint64_t first, std::uint64_t count) {
   return failures == 0 && !is_narrow;
 }
 
+bool place(std::uint64_t first, std::uint64_t count) {
+  int failures = 0;
+  std::uint64_t seed = first;
+  for (; seed < first + count && failures < kMostFailures; ++seed) {
+    name_seed_if_stopped(seed);
+    const Scenario scenario = placement_scenario(seed);
+    failures += report(scenario, broken_promises(scenario, run(scenario))) ? 0 : 1;
+  }
+  fmt::print("placements {} to {}: {} failed\n", first, seed - 1, failures);
+  return failures == 0;
+}
+
 bool replay(std::uint64_t seed) {
   const Scenario scenario = scenario_of(seed);
   fmt::print("{}\n", scenario.describe());
@@ -93,15 +105,21 @@ bool scale(int size) {
   const Scenario scenario = large_scenario(size);
   const Record record = run(scenario);
   if (!report(scenario, broken_promises(scenario, record))) return false;
-  fmt::print("{} ranks; the most of any rank\n{:<50} {:>6} {:>10}\n", size, "call", "rounds", "bytes sent");
+  constexpr auto kColumns = "{:<50} {:>6} {:>6} {:>11} {:>13}\n";
+  fmt::print("{} ranks on {} hosts; the most of any rank, and the mean over the hosts\n", size, scenario.host_count());
+  fmt::print(kColumns, "call", "rounds", "peers", "bytes sent", "leave a host");
   for (std::size_t step = 0; step < scenario.steps.size(); ++step) {
     std::uint64_t rounds = 0;
+    std::size_t peers = 0;
     std::uint64_t bytes = 0;
+    std::uint64_t across = 0;
     for (const std::vector<Outcome>& outcomes : record.outcomes) {
       rounds = std::max(rounds, outcomes[step].rounds);
+      peers = std::max(peers, outcomes[step].traffic.peers.size());
       bytes = std::max(bytes, outcomes[step].bytes_sent);
+      across += outcomes[step].traffic.bytes_across;
     }
-    fmt::print("{:<50} {:>6} {:>10}\n", scenario.steps[step].name, rounds, bytes);
+    fmt::print(kColumns, scenario.steps[step].name, rounds, peers, bytes, across / scenario.host_count());
   }
   return true;
 }
@@ -114,10 +132,12 @@ int run_command(std::span<char*> words) {
   }
   const std::string_view command = words.empty() ? "" : words[0];
   if (command == "seeds" && numbers.size() == 2 && numbers[1] != 0) return sweep(numbers[0], numbers[1]) ? 0 : 1;
+  if (command == "placements" && numbers.size() == 2 && numbers[1] != 0) return place(numbers[0], numbers[1]) ? 0 : 1;
   if (command == "replay" && numbers.size() == 1) return replay(numbers[0]) ? 0 : 1;
   if (command == "scale" && numbers.size() == 1 && numbers[0] != 0 && numbers[0] <= 16'384)
     return scale(static_cast<int>(numbers[0])) ? 0 : 1;
-  fmt::print(stderr, "Usage: dictcomm_simulator seeds FIRST COUNT | replay SEED | scale RANKS (up to 16384)\n");
+  fmt::print(stderr,
+             "Usage: dictcomm_simulator seeds|placements FIRST COUNT | replay SEED | scale RANKS (up to 16384)\n");
   return 2;
 }
 

@@ -13,8 +13,9 @@ void Process::kill() {
   notify_of_data();
 }
 
-Network::Network(int processes, const Weather& weather, std::uint64_t seed) : weather_(weather), random_(seed) {
-  for (int id = 0; id < processes; ++id) processes_.emplace_back(scheduler_, id);
+Network::Network(const std::vector<int>& hosts, const Weather& weather, std::uint64_t seed)
+    : weather_(weather), random_(seed) {
+  for (int id = 0; id < std::ssize(hosts); ++id) processes_.emplace_back(scheduler_, id, hosts[id]);
 }
 
 Duration Network::delay() {

@@ -1,8 +1,10 @@
 // The processes of a simulated job, and what lies between them: delays, cuts and deaths.
 #pragma once
 #include <deque>
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "tests/simulator/scheduler.hpp"
 #include "tests/support/random_values.hpp"
@@ -16,7 +18,14 @@ struct Weather {
   Duration latency = std::chrono::microseconds(10);  ///< a message takes up to twice this
   int hiccup_one_in = 0;                             ///< messages, of which one takes up to 5 ms; 0 for none
   int unbuffered_one_in = 0;                         ///< sends, of which one is done only once it has been received
-  bool is_shm = false;                               ///< see Transport::is_shm
+  bool is_shm = false;                               ///< within each host; see Transport::is_shm
+};
+
+/// What a process has sent as data.
+struct Traffic {
+  std::set<int> peers;
+  std::uint64_t bytes_across = 0;    ///< to other hosts
+  std::uint64_t payload_across = 0;  ///< of those, in messages that are not eager
 };
 
 /// One rank's process, and its clock.
@@ -25,9 +34,10 @@ class Process final : public detail::TimeSource {
   /// The fiber of a dead process is unwound by this, and nothing that it does meanwhile reaches the others.
   struct Killed : std::exception {};
 
-  Process(Scheduler& scheduler, int id) : scheduler_(scheduler), id_(id) {}
+  Process(Scheduler& scheduler, int id, int host) : scheduler_(scheduler), id_(id), host_(host) {}
 
   int id() const { return id_; }
+  int host() const { return host_; }
   Time now() const override { return scheduler_.now(); }
   void yield() override { await_data(std::chrono::milliseconds(1)); }
   void await_data(Duration limit) { scheduler_.wait(awaiting_data_, now() + limit); }
@@ -39,6 +49,15 @@ class Process final : public detail::TimeSource {
     if (now() < stalled_until_) scheduler_.sleep(stalled_until_ - now());
   }
 
+  void count_message(const Process& to, std::size_t bytes, bool is_eager) {
+    traffic_.peers.insert(to.id());
+    if (to.host() == host()) return;
+    traffic_.bytes_across += bytes;
+    traffic_.payload_across += is_eager ? 0 : bytes;
+  }
+  /// Since the last call of this.
+  Traffic take_traffic() { return std::exchange(traffic_, {}); }
+
   bool is_dead() const { return is_dead_; }
   /// For what the kernel does when a process dies.
   void at_death(std::function<void()> action) { at_death_.push_back(std::move(action)); }
@@ -47,6 +66,8 @@ class Process final : public detail::TimeSource {
  private:
   Scheduler& scheduler_;
   int id_;
+  int host_;
+  Traffic traffic_;
   Scheduler::Waiters awaiting_data_;
   Time stalled_until_{};
   bool is_dead_ = false;
@@ -62,7 +83,8 @@ struct Wire {
 
 class Network {
  public:
-  Network(int processes, const Weather& weather, std::uint64_t seed);
+  /// `hosts` has that of each process.
+  Network(const std::vector<int>& hosts, const Weather& weather, std::uint64_t seed);
 
   Scheduler& scheduler() { return scheduler_; }
   Random& random() { return random_; }

@@ -15,6 +15,7 @@ constexpr auto kLongestCall = kTimeout + 3s;
 // A death is no matter of timeouts. The roll call takes a second at most.
 constexpr auto kLongestToHearOfDeath = 1500ms;
 constexpr auto kLongestToFindDeadlock = 1s;
+constexpr std::uint64_t kLargestBulkFrame = 192;
 
 bool is_same(const Error& a, const Error& b) {
   return a.code() == b.code() && a.ranks() == b.ranks() && std::string_view(a.what()) == b.what();
@@ -140,6 +141,19 @@ std::vector<std::string> broken_promises(const Scenario& scenario, const Record&
       note("the right answer, to the bit", checks.right_answer());
       note("one outcome", checks.one_outcome(first_refusal, first_fatal_step));
       note("the right blame", checks.right_blame());
+    }
+  }
+  for (std::size_t step = 0; step < std::min(scenario.steps.size(), first_fatal_step); ++step) {
+    const std::uint64_t due = scenario.steps[step].payload_across;
+    std::uint64_t crossed = 0;
+    for (const std::vector<Outcome>& outcomes : record.outcomes)
+      crossed += step < outcomes.size() ? outcomes[step].traffic.payload_across : 0;
+    const std::uint64_t frames = scenario.settings.eager_bytes < kLargestBulkFrame
+                                     ? kLargestBulkFrame * scenario.size() * scenario.host_count()
+                                     : 0;
+    if (due != 0 && (crossed < due || crossed > due + frames)) {
+      broken.push_back(fmt::format("one crossing: step {} ({}) sent {} bytes between the hosts, where {} are due", step,
+                                   scenario.steps[step].name, crossed, due));
     }
   }
   if (!record.has_ended && broken.empty()) broken.emplace_back("no hang: a rank hangs outside any call");

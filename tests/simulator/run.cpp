@@ -18,7 +18,7 @@ constexpr auto kLongestJob = 60s;
 class Job {
  public:
   explicit Job(const Scenario& scenario)
-      : scenario_(scenario), fault_(scenario.fault), network_(scenario.size(), scenario.weather, scenario.seed) {}
+      : scenario_(scenario), fault_(scenario.fault), network_(scenario.hosts, scenario.weather, scenario.seed) {}
 
   Record run() {
     const int size = scenario_.size();
@@ -109,11 +109,12 @@ class Job {
       scheduler().at(record_.struck + 1s, [this] { network_.cut(fault_.ranks, kNever); });
   }
 
-  void make_step(const Process& process, Communicator& comm, const Step& step) {
+  void make_step(Process& process, Communicator& comm, const Step& step) {
     std::vector<Outcome>& outcomes = record_.outcomes[process.id()];
     Outcome& outcome = outcomes.emplace_back(Outcome{process.now()});
     const Stats& totals = detail::CommunicatorAccess::group(comm).totals();
     const Stats before = totals;
+    process.take_traffic();
     try {
       const Value result = step.run(comm);
       if (step.errors.empty()) outcome.wrong = test::identical(result, step.results[process.id()]).message();
@@ -123,6 +124,7 @@ class Job {
     outcome.ended = process.now();
     outcome.rounds = totals.rounds - before.rounds;
     outcome.bytes_sent = totals.bytes_sent - before.bytes_sent;
+    outcome.traffic = process.take_traffic();
     if (process.is_dead()) outcomes.pop_back();
   }
 

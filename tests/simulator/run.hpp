@@ -13,6 +13,7 @@ struct Outcome {
   std::string wrong{};  ///< how its result differs from the serial loop's
   std::uint64_t rounds = 0;
   std::uint64_t bytes_sent = 0;
+  Traffic traffic{};
 
   bool has_result() const { return ended != kNever && !error; }
   bool is_fatal() const { return error && !error->recoverable(); }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <map>
 #include <set>
 
 #include "base/hash.hpp"
@@ -20,6 +21,18 @@ Duration up_to(Random& random, Duration longest) { return Duration(random.bits()
 std::vector<int> hosts_in_blocks(int size, int ranks_per_host) {
   std::vector<int> hosts(size);
   for (int rank = 0; rank < size; ++rank) hosts[rank] = rank / ranks_per_host;
+  return hosts;
+}
+
+/// In uneven blocks, dealt out in turn, or shuffled.
+std::vector<int> any_placement(Random& random, int size, int count) {
+  std::vector<int> hosts(size);
+  const int way = random.below(3);
+  for (int rank = 0; rank < size; ++rank) hosts[rank] = rank < count || way == 0 ? rank % count : random.below(count);
+  if (way == 1) std::ranges::sort(hosts);
+  for (int rank = size - 1; way == 2 && rank > 0; --rank) std::swap(hosts[rank], hosts[random.below(rank + 1)]);
+  std::map<int, int> numbers;
+  for (int& host : hosts) host = numbers.emplace(host, numbers.size()).first->second;
   return hosts;
 }
 
@@ -57,13 +70,35 @@ Scenario scenario_of(std::uint64_t seed) {
   Scenario scenario;
   scenario.seed = seed;
   const int size = random.one_in(12) ? 1 + random.below(20) : random.one_of({2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7});
-  scenario.hosts = hosts_in_blocks(size, random.one_of({1, 2, 4, size, size}));
+  scenario.hosts = random.one_in(3) ? any_placement(random, size, 1 + random.below(size))
+                                    : hosts_in_blocks(size, random.one_of({1, 2, 4, size, size}));
   scenario.settings = any_settings(random);
   scenario.weather = {random.one_of({1us, 20us, 500us}), random.one_of({0, 0, 30}), random.one_of({0, 1, 3}),
-                      scenario.hosts.back() == 0 && random.one_in(2)};
+                      random.one_in(2)};
   StepMaker maker(random, size);
   for (int count = 2 + random.below(8); count > 0; --count) scenario.steps.push_back(maker.any());
   scenario.fault = any_fault(random, scenario);
+  return scenario;
+}
+
+Scenario placement_scenario(std::uint64_t seed) {
+  Random random(detail::mix_hash(2, seed));
+  Scenario scenario;
+  scenario.seed = seed;
+  const int hosts = 1 + static_cast<int>(seed % 64);
+  scenario.hosts = any_placement(random, hosts + random.below(hosts + 24), hosts);
+  scenario.settings = any_settings(random);
+  scenario.weather = {.unbuffered_one_in = random.one_of({0, 1, 3}), .is_shm = true};
+  StepMaker maker(random, scenario.size());
+  for (const bool in_place : {false, true}) {
+    Layout::Traits traits = Layout::any_traits(random);
+    traits.in_place = in_place;
+    traits.largest_tensor = 300;
+    scenario.steps.push_back(maker.all_reduce(maker.reduction(traits)));
+  }
+  scenario.steps.push_back(scenario.size() <= 32 ? maker.all_gather() : maker.broadcast());
+  if (scenario.settings.chunk_bytes >= 1024)
+    scenario.steps.push_back(random.one_in(2) ? maker.bulk_all_gather(hosts) : maker.bulk_broadcast(hosts));
   return scenario;
 }
 
@@ -81,13 +116,16 @@ Scenario large_scenario(int size) {
     const StepMaker::Reduction reduction = maker.reduction(traits);
     for (int call = 0; call < 2; ++call) scenario.steps.push_back(maker.all_reduce(reduction));
   }
+  const int hosts = scenario.host_count();
+  for (const Step& step : {maker.bulk_all_reduce(hosts), maker.bulk_broadcast(hosts), maker.bulk_all_gather(hosts)})
+    scenario.steps.push_back(step);
   return scenario;
 }
 
 std::string Scenario::describe() const {
   std::string text = fmt::format(
       "seed {}: {} ranks on {} hosts{}; direct_ranks {}, eager_bytes {}, chunk_bytes {}, key_table_slots {}", seed,
-      size(), hosts.back() + 1, weather.is_shm ? ", in shared memory" : "", settings.direct_ranks, settings.eager_bytes,
+      size(), host_count(), weather.is_shm ? ", in shared memory" : "", settings.direct_ranks, settings.eager_bytes,
       settings.chunk_bytes, settings.key_table_slots);
   if (fault.kind == Kind::none) return text;
   constexpr const char* kNames[] = {"", "delay", "outage", "death", "cut", "stall", "absence", "abort", "exit"};

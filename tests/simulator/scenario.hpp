@@ -1,5 +1,6 @@
 // All that a seed decides before a run starts. The delay of each message is drawn during it.
 #pragma once
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -43,10 +44,13 @@ struct Scenario {
   Fault fault;
 
   int size() const { return static_cast<int>(hosts.size()); }
+  int host_count() const { return std::ranges::max(hosts) + 1; }
   std::string describe() const;
 };
 
 Scenario scenario_of(std::uint64_t seed);
+/// Reductions, gathers and broadcasts on 1 to 64 hosts, with the ranks placed in any way. Nothing goes wrong.
+Scenario placement_scenario(std::uint64_t seed);
 /// A job of many ranks with the default settings, in which nothing goes wrong.
 Scenario large_scenario(int size);
 

@@ -17,6 +17,9 @@ struct Step {
   std::vector<Value> results{};  ///< by rank
   std::vector<Errc> errors{};    ///< if there are any, all ranks must throw the same one of them instead
   bool is_deadlock = false;      ///< all ranks must throw a fatal error that says so, long before the timeout
+  /// If not 0: what must cross between the hosts, summed over all ranks. Only eager messages and frames may
+  /// come on top.
+  std::uint64_t payload_across = 0;
   /// Set by a rank that gets a wrong value in a step which may yet throw.
   std::shared_ptr<bool> has_used_a_wrong_value = std::make_shared<bool>();
 };
@@ -37,14 +40,18 @@ class StepMaker {
   Reduction reduction(const Layout::Traits& traits);
   Step all_reduce(const Reduction& reduction);
   Step barrier();
+  Step all_gather();
+  Step broadcast();
+  // These are told the number of hosts.
+  Step bulk_all_reduce(int hosts) const;
+  Step bulk_broadcast(int hosts);
+  Step bulk_all_gather(int hosts);
 
  private:
   static constexpr int kCalls = 10;
 
   Step any_call(int choice);
-  Step all_gather();
   Step gather();
-  Step broadcast();
   Step broadcast_in_place();
   Step all_gather_object();
   Step scatter();

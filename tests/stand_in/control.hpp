@@ -13,7 +13,8 @@ namespace dictcomm::stand_in {
 inline constexpr int kDevices = 4;
 inline constexpr int kDeviceWithoutPeers = kDevices - 1;
 
-/// What is wrong with copies between two processes' devices. Either end may make the copy, so give both the same.
+/// What is wrong with copies between two processes' devices, and with a kernel's reads of another's. Either end may
+/// make the copy, so give both the same.
 struct LinkFault {
   enum class Kind {
     none,
@@ -26,7 +27,8 @@ struct LinkFault {
   Kind kind = Kind::none;
   std::optional<int> from{};  ///< only what leaves this device
   std::optional<int> to{};    ///< only what reaches this device
-  std::size_t above = 0;      ///< only copies of more bytes
+  std::size_t above = 0;      ///< only copies, or launches that read the peer, of more bytes
+  bool spares_copies = false;
 };
 
 struct Settings {
@@ -55,8 +57,8 @@ struct Counts {
   std::int64_t device_bytes = 0;    ///< allocated now
   std::int64_t mappings = 0;        ///< of other processes' memory, ever made
   std::int64_t mapped_bytes = 0;    ///< now
-  std::int64_t ipc_bytes = 0;       ///< copied to or from such memory
-  std::int64_t spoiled_copies = 0;
+  std::int64_t ipc_bytes = 0;       ///< copied to or from such memory, or read there by kernels
+  std::int64_t spoiled_copies = 0;  ///< or launches
 };
 
 struct Control {

@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "tests/stand_in/control.hpp"
@@ -76,6 +77,13 @@ void forbid_during_capture();
 
 /// Lets a kernel on `device` use these bytes, and the rest of their allocation, until close_memory().
 void open_memory(int device, const void* data, std::size_t size);
+struct Access {
+  const std::byte* data;
+  std::size_t size;
+  bool is_read;
+};
+/// The same for all of a launch. Another process's memory shows what the link delivers; false while that is nothing.
+bool open_accesses(int device, std::span<const Access> accesses);
 void close_memory();
 
 }  // namespace dictcomm::stand_in

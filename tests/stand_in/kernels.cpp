@@ -4,7 +4,6 @@
 #include <map>
 #include <span>
 #include <string>
-#include <tuple>
 
 #include "tests/stand_in/driver.hpp"
 
@@ -15,7 +14,7 @@ struct Index {
   unsigned x;
 };
 // NOLINTNEXTLINE(readability-identifier-naming)
-Index threadIdx, blockIdx, blockDim, gridDim;
+Index threadIdx, blockIdx, blockDim;
 
 const std::function<void()>* kernel_body = nullptr;
 unsigned threads_started = 0;
@@ -39,10 +38,11 @@ void barrier() {
 }  // namespace
 }  // namespace dictcomm::stand_in
 
-using dictcomm::stand_in::blockIdx, dictcomm::stand_in::gridDim, dictcomm::stand_in::threadIdx;
+using dictcomm::stand_in::blockIdx, dictcomm::stand_in::threadIdx;
 
 // NOLINTBEGIN(readability-identifier-naming, bugprone-suspicious-include)
 #define __global__
+#define __device__
 #define __shared__ static
 #define __syncthreads dictcomm::stand_in::barrier
 #include "transports/cuda/cuda_kernels.cu"
@@ -51,67 +51,85 @@ using dictcomm::stand_in::blockIdx, dictcomm::stand_in::gridDim, dictcomm::stand
 namespace dictcomm::stand_in {
 namespace {
 
-using detail::Move, detail::Operand, detail::ReduceTask, detail::Words;
+using detail::Move, detail::Operand, detail::ReduceTask;
 
-int running_device = 0;
+/// Notes what one block of a kernel may touch.
+class Reach {
+ public:
+  Reach(int device, std::vector<Access>& accesses) : device_(device), accesses_(accesses) {}
 
-void open_bytes(const void* data, std::size_t offset, std::size_t size, std::size_t alignment) {
-  require(reinterpret_cast<std::uintptr_t>(data) % alignment == 0, "a kernel's access is misaligned");
-  open_memory(running_device, static_cast<const std::byte*>(data) + offset, size);
-}
+  void add(const Move* moves) {
+    const Move& move = *open(moves + blockIdx.x);
+    const auto add_side = [&](const void* data, bool is_source) {
+      const bool is_strided = move.layout != nullptr && (open(move.layout)->is_source != 0) == is_source;
+      const std::size_t offset = is_strided || move.checksum != nullptr ? 0 : move.first * move.unit;
+      add_bytes(data, offset, std::size_t{is_strided ? 1 : move.count} * move.unit, move.unit, is_source);
+    };
+    add_side(move.from, true);
+    add_side(move.to, false);
+    if (move.checksum != nullptr) open(move.checksum);
+  }
 
-template <class T>
-const T* open(const T* data, std::size_t count = 1) {
-  open_bytes(data, 0, count * sizeof(T), alignof(T));
-  return data;
-}
+  void add(const ReduceTask* tasks) {
+    const ReduceTask& task = *open(tasks + blockIdx.x);
+    const auto add_elements = [&](const void* data, DType dtype, bool is_wide, bool is_source) {
+      const auto [size, alignment] =
+          is_wide ? detail::with_wide_type(task.recipe.wide,
+                                           []<class W>(W) {
+                                             return std::pair{sizeof(W), alignof(W)};
+                                           })
+                  : std::pair{item_size(dtype), item_size(dtype) / (detail::is_complex(dtype) ? 2 : 1)};
+      add_bytes(data, task.first * size, task.count * size, alignment, is_source);
+    };
+    for (const Operand& operand : std::span(open(task.operands, task.operand_count), task.operand_count))
+      add_elements(operand.elements, task.recipe.input, operand.is_wide, true);
+    if (task.output != nullptr) add_elements(task.output, task.recipe.output, task.stays_wide, false);
+    if (task.gate != nullptr) add_elements(task.gate, task.recipe.input, false, true);
+    if (task.checksum != nullptr) open(task.checksum);
+    open(task.found, task.operand_count + 1);
+  }
 
-// These open what one block of a kernel may touch.
+ private:
+  static void check_alignment(const void* data, std::size_t alignment) {
+    require(reinterpret_cast<std::uintptr_t>(data) % alignment == 0, "a kernel's access is misaligned");
+  }
 
-void open_for(const Move* moves) {
-  const Move& move = *open(moves + blockIdx.x);
-  const auto open_side = [&move](const void* data, bool is_source) {
-    const bool is_strided = move.layout != nullptr && (open(move.layout)->is_source != 0) == is_source;
-    open_bytes(data, is_strided ? 0 : move.first * move.unit, (is_strided ? 1 : move.count) * move.unit, move.unit);
-  };
-  open_side(move.from, true);
-  open_side(move.to, false);
-}
+  /// For what must be read at once.
+  template <class T>
+  const T* open(const T* data, std::size_t count = 1) const {
+    check_alignment(data, alignof(T));
+    open_memory(device_, data, count * sizeof(T));
+    return data;
+  }
 
-void open_for(const ReduceTask* tasks) {
-  const ReduceTask& task = *open(tasks + blockIdx.x);
-  const auto open_elements = [&task](const void* data, DType dtype) {
-    const std::size_t size = item_size(dtype);
-    open_bytes(data, task.first * size, task.count * size, detail::is_complex(dtype) ? size / 2 : size);
-  };
-  for (const Operand& operand : std::span(open(task.operands, task.operand_count), task.operand_count))
-    open_elements(operand.elements, task.recipe.input);
-  if (task.output != nullptr) open_elements(task.output, task.recipe.output);
-  open(task.found, task.operand_count + 1);
-}
+  void add_bytes(const void* data, std::size_t offset, std::size_t size, std::size_t alignment, bool is_source) {
+    check_alignment(data, alignment);
+    accesses_.push_back({static_cast<const std::byte*>(data) + offset, size, is_source});
+  }
 
-void open_for(const Words* from, Words* to, std::uint64_t count, std::uint64_t* sums) {
-  open(from, count);
-  open(to, count);
-  open(sums + blockIdx.x);
-}
+  int device_;
+  std::vector<Access>& accesses_;
+};
 
-/// Takes a launch's arguments, and gives what runs its current block.
-using Kernel = std::function<std::function<void()>(void** arguments)>;
+/// A kernel with its argument. Both work on the current block.
+struct Launch {
+  std::function<void(Reach&)> reach;
+  std::function<void()> run;
+};
+using Kernel = std::function<Launch(void** arguments)>;
 
-template <class... Parameters>
-Kernel kernel_of(void (*function)(Parameters...)) {
-  return [function](void** next) -> std::function<void()> {
-    const auto take = [&next] { return *next++; };
-    const std::tuple<Parameters...> arguments{*static_cast<Parameters*>(take())...};
-    return [function, arguments] {
-      std::apply([](auto... all) { open_for(all...); }, arguments);
-      const std::function<void()> body = [&] { std::apply(function, arguments); };
+template <class Task>
+Kernel kernel_of(void (*function)(const Task*)) {
+  return [function](void** arguments) {
+    const Task* const tasks = *static_cast<const Task**>(arguments[0]);
+    const auto run = [function, tasks] {
+      const std::function<void()> body = [&] { function(tasks); };
       kernel_body = &body;
       threads_started = threads_at_barrier = 0;
       start_threads();
       kernel_body = nullptr;
     };
+    return Launch{[tasks](Reach& reach) { reach.add(tasks); }, run};
   };
 }
 
@@ -122,9 +140,9 @@ Module& module_of(int device) {
 #define KERNEL(name) \
   { #name, kernel_of(detail::name) }
   static auto* const modules = new std::vector<Module>(
-      kDevices, {KERNEL(dictcomm_move), KERNEL(dictcomm_summed_copy), KERNEL(dictcomm_reduce_truth),
-                 KERNEL(dictcomm_reduce_i64), KERNEL(dictcomm_reduce_i128), KERNEL(dictcomm_reduce_f32),
-                 KERNEL(dictcomm_reduce_f64), KERNEL(dictcomm_reduce_c64), KERNEL(dictcomm_reduce_c128)});
+      kDevices, {KERNEL(dictcomm_move), KERNEL(dictcomm_reduce_truth), KERNEL(dictcomm_reduce_i64),
+                 KERNEL(dictcomm_reduce_i128), KERNEL(dictcomm_reduce_f32), KERNEL(dictcomm_reduce_f64),
+                 KERNEL(dictcomm_reduce_c64), KERNEL(dictcomm_reduce_c128)});
   return modules->at(device);
 }
 
@@ -183,13 +201,16 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     expect(blocks != 0 && threads != 0 && threads <= 1024, CUDA_ERROR_INVALID_VALUE);
     require(grid_y * grid_z * block_y * block_z == 1, "a launch may have one dimension");
     ++driver().counts.launches;
-    enqueue(stream, [=, run_block = (*kernel)(arguments)] {
-      running_device = device;
-      gridDim.x = blocks;
+    enqueue(stream, [=, launch = (*kernel)(arguments)] {
       blockDim.x = threads;
-      for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block();  // backwards, as nothing may depend on their order
+      std::vector<Access> accesses;
+      Reach reach(device, accesses);
+      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) launch.reach(reach);
+      const bool can_run = open_accesses(device, accesses);
+      for (blockIdx.x = blocks; can_run && blockIdx.x-- > 0;)
+        launch.run();  // backwards, as nothing may depend on their order
       close_memory();
-      return true;
+      return can_run;
     });
   });
 }

@@ -31,6 +31,7 @@ struct Block {
   int segment = -1;  ///< System V's, which counts who maps it
   Mark allocated{};
   std::uint64_t id = 0;
+  int openings = 1;  ///< of an imported one
 
   bool is_on_device() const { return kind < Kind::pinned; }
 };
@@ -69,10 +70,12 @@ Block& add(Block block) {
   return blocks.insert_or_assign(block.address, block).first->second;
 }
 
-/// Shows shared pages at a second address, which faults.
+/// Shows shared pages at a second address, which faults. Imported ones get pages of their own there, into which
+/// kernels' reads are delivered.
 Block& add_on_device(Kind kind, void* pages, std::size_t size, int device, int segment) {
   expect(pages != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
-  void* const address = mremap(pages, 0, size, MREMAP_MAYMOVE);
+  void* const address = kind == Kind::imported ? mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                                               : mremap(pages, 0, size, MREMAP_MAYMOVE);
   require(address != MAP_FAILED && mprotect(address, size, PROT_NONE) == 0, "cannot map memory twice");
   (kind == Kind::imported ? driver().counts.mapped_bytes : driver().counts.device_bytes) += size;
   return add({kind, static_cast<std::byte*>(address), size, static_cast<std::byte*>(pages), device, segment});
@@ -118,9 +121,9 @@ std::byte* bytes_at(const void* data, std::size_t size) {
   return block.bytes + (static_cast<const std::byte*>(data) - block.address);
 }
 
-Fault fault_of(const Block& to, const Block& from, std::size_t size) {
+Fault fault_of(int to, int from, std::size_t size) {
   const LinkFault& fault = driver().settings.fault;
-  const bool applies = fault.from.value_or(from.device) == from.device && fault.to.value_or(to.device) == to.device;
+  const bool applies = fault.from.value_or(from) == from && fault.to.value_or(to) == to;
   return applies && size > fault.above ? fault.kind : Fault::none;
 }
 
@@ -143,7 +146,8 @@ void copy(void* to, const void* from, std::size_t size, CUstream stream) {
     return;
   }
   const bool is_ipc = target->kind == Kind::imported || source->kind == Kind::imported;
-  const Fault fault = is_ipc ? fault_of(*target, *source, size) : Fault::none;
+  const Fault fault =
+      is_ipc && !driver().settings.fault.spares_copies ? fault_of(target->device, source->device, size) : Fault::none;
   driver().counts.ipc_bytes += is_ipc ? size : 0;
   driver().counts.spoiled_copies += fault != Fault::none ? 1 : 0;
   const double speed = is_ipc                                             ? driver().settings.peer_link_speed
@@ -192,6 +196,29 @@ void open_memory(int device, const void* data, std::size_t size) {
   if (!block.is_on_device()) return;
   require(block.device == device || block.kind == Kind::imported, "a kernel uses another device's memory");
   if (opened.insert(&block).second) mprotect(block.address, block.size, PROT_READ | PROT_WRITE);
+}
+
+bool open_accesses(int device, std::span<const Access> accesses) {
+  std::map<const Block*, std::size_t> remote_bytes;
+  for (const Access& access : accesses) {
+    open_memory(device, access.data, access.size);
+    const Block* const block = around(access.data);
+    if (block->kind != Kind::imported) continue;
+    require(access.is_read, "a kernel writes to another process's memory");
+    remote_bytes[block] += access.size;
+  }
+  const auto fault = [&](const Block* block) { return fault_of(device, block->device, remote_bytes.at(block)); };
+  if (std::ranges::any_of(remote_bytes, [&](const auto& each) { return fault(each.first) == Fault::nothing; }))
+    return false;
+  for (const auto& [block, size] : remote_bytes) {
+    driver().counts.ipc_bytes += size;
+    driver().counts.spoiled_copies += fault(block) != Fault::none ? 1 : 0;
+  }
+  for (const auto& [data, size, is_read] : accesses) {
+    if (const Block* const block = around(data); block->kind == Kind::imported)
+      deliver({const_cast<std::byte*>(data), size}, bytes_at(data, size), fault(block));
+  }
+  return true;
 }
 
 void close_memory() {
@@ -311,8 +338,15 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle given, unsigned
     expect(handle.process != getpid(), CUDA_ERROR_INVALID_CONTEXT);
     expect(device == handle.device || (device != kDeviceWithoutPeers && handle.device != kDeviceWithoutPeers),
            CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    for (auto& [start, block] : blocks) {
+      if (block.kind != Kind::imported || block.segment != handle.segment) continue;
+      ++block.openings;
+      *address = reinterpret_cast<CUdeviceptr>(start);
+      return;
+    }
     *address = reinterpret_cast<CUdeviceptr>(
-        add_on_device(Kind::imported, shmat(handle.segment, nullptr, 0), handle.size, handle.device, -1).address);
+        add_on_device(Kind::imported, shmat(handle.segment, nullptr, 0), handle.size, handle.device, handle.segment)
+            .address);
     ++driver().counts.mappings;
   });
 }
@@ -320,7 +354,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle given, unsigned
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
   return call([=] {
     wait_for_device();
-    remove_from_device(starting_at(reinterpret_cast<void*>(address), {Kind::imported}));
+    Block& block = starting_at(reinterpret_cast<void*>(address), {Kind::imported});
+    if (--block.openings == 0) remove_from_device(block);
   });
 }
 

@@ -15,7 +15,7 @@
 namespace dictcomm::detail::rendezvous {
 
 /// Of all that travels between ranks, and not of these messages alone.
-constexpr std::uint16_t kVersion = 5;
+constexpr std::uint16_t kVersion = 6;
 constexpr std::size_t kLongestToken = 1024;
 
 /// A rank's first words to rank 0.

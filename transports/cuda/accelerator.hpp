@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include <dictcomm/bytes.hpp>
 #include <dictcomm/device.hpp>
 
 #include "base/waiting.hpp"
@@ -41,6 +42,10 @@ class Accelerator {
   virtual std::byte* allocate_shareable(std::size_t size) = 0;
   /// Host memory that the device can reach, and copy to and from in the background.
   virtual std::byte* allocate_pinned(std::size_t size) = 0;
+  /// What another process needs to map shareable memory; empty if it cannot.
+  virtual Bytes export_memory(std::byte* data) = 0;
+  /// Null if that fails.
+  virtual std::byte* import_memory(std::span<const std::byte> handle) = 0;
   /// Makes existing host memory fit for such copies, if it can.
   virtual bool pin(std::span<std::byte> memory) = 0;
 
@@ -56,15 +61,14 @@ class Accelerator {
 
   /// Between device and pinned memory. With any other, the driver would block.
   virtual void copy(void* to, const void* from, std::size_t size, Stream stream) = 0;
-  // One kernel each, as in work.hpp, with one block for each task or sum. `sums` is pinned.
+  // One kernel each, as in work.hpp, with one block for each task.
   virtual void launch_moves(const Move* moves, std::size_t count, Stream stream) = 0;
   virtual void launch_reduce(Wide wide, const ReduceTask* tasks, std::size_t count, Stream stream) = 0;
-  virtual void launch_summed_copy(std::span<const Words> from, Words* to, std::span<std::uint64_t> sums,
-                                  Stream stream) = 0;
 
   // These may wait for the whole device, with no limit, so they are for run_aside() alone.
   virtual void load_kernels() = 0;
   virtual void unpin(std::byte* data) noexcept = 0;
+  virtual void close_import(std::byte* data) noexcept = 0;
 };
 
 /// Keeps a device current for a scope.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <cstring>
 
 #include "transports/cuda/accelerator.hpp"
 
@@ -33,6 +34,7 @@ constexpr unsigned kSyncMemops = 0x80;  // CU_CTX_SYNC_MEMOPS, which CUDA 12.0 l
   X(cuCtxSynchronize) X(cuThreadExchangeStreamCaptureMode)                                                          \
   X(cuMemAlloc) X(cuMemFree) X(cuMemPoolCreate) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync)                        \
   X(cuMemHostAlloc) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyAsync) X(cuMemPoolTrimTo)                 \
+  X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle)                                                 \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamIsCapturing)                                                       \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery)                                               \
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)
@@ -157,6 +159,21 @@ class CudaDevice final : public Accelerator {
     check(status, "allocate pinned memory");
     return static_cast<std::byte*>(data);
   }
+  Bytes export_memory(std::byte* data) override {
+    CUipcMemHandle handle{};
+    if (call(cuda().cuIpcGetMemHandle, &handle, address_of(data)) != CUDA_SUCCESS) return {};
+    const auto bytes = std::as_bytes(std::span(&handle, 1));
+    return {bytes.begin(), bytes.end()};
+  }
+  // UCX may have opened it too. The driver counts those, and gives both the same address.
+  std::byte* import_memory(std::span<const std::byte> bytes) override {
+    CUipcMemHandle handle{};
+    if (bytes.size() != sizeof handle) return nullptr;
+    std::memcpy(&handle, bytes.data(), sizeof handle);
+    CUdeviceptr address = 0;
+    const CUresult status = call(cuda().cuIpcOpenMemHandle, &address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    return status == CUDA_SUCCESS ? reinterpret_cast<std::byte*>(address) : nullptr;
+  }
   bool pin(std::span<std::byte> memory) override {
     return call(cuda().cuMemHostRegister, memory.data(), memory.size(), 0) == CUDA_SUCCESS;
   }
@@ -192,10 +209,6 @@ class CudaDevice final : public Accelerator {
   void launch_reduce(Wide wide, const ReduceTask* tasks, std::size_t count, Stream stream) override {
     launch(reduce_.at(static_cast<std::size_t>(wide)), count, stream, tasks);
   }
-  void launch_summed_copy(std::span<const Words> from, Words* to, std::span<std::uint64_t> sums,
-                          Stream stream) override {
-    launch(summed_copy_, sums.size(), stream, from.data(), to, std::uint64_t{from.size()}, sums.data());
-  }
 
   void load_kernels() override {
     const auto check_loaded = [this](CUresult status) {
@@ -212,10 +225,10 @@ class CudaDevice final : public Accelerator {
       check_loaded(call(cuda().cuModuleGetFunction, &kernel, module, name));
     };
     find(move_, "dictcomm_move");
-    find(summed_copy_, "dictcomm_summed_copy");
     for (std::size_t wide = 0; wide < reduce_.size(); ++wide) find(reduce_[wide], kReduceKernels[wide]);
   }
   void unpin(std::byte* data) noexcept override { call(cuda().cuMemHostUnregister, data); }
+  void close_import(std::byte* data) noexcept override { call(cuda().cuIpcCloseMemHandle, address_of(data)); }
 
  private:
   /// Makes the device current. A graph capture on another thread would otherwise be spoiled by our polling.
@@ -278,7 +291,6 @@ class CudaDevice final : public Accelerator {
   CUcontext context_ = nullptr;  // the primary one, which the program shares; kept until the process ends
   CUmemoryPool pool_ = nullptr;
   CUfunction move_ = nullptr;
-  CUfunction summed_copy_ = nullptr;
   std::array<CUfunction, kReduceKernels.size()> reduce_{};
   CUresult (*set_flags_)(unsigned) = find_newer<CUresult(unsigned)>("cuCtxSetFlags", 12010);
   CUresult (*record_context_)(CUcontext, CUevent) = find_newer<CUresult(CUcontext, CUevent)>("cuCtxRecordEvent", 12050);

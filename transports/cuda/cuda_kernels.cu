@@ -1,13 +1,30 @@
 // Compiled to a fat binary, which cuda.cpp embeds and loads by these names.
-#include "transports/cuda/work.hpp"
+#include "transports/cuda/move_work.hpp"
+#include "transports/cuda/reduce_work.hpp"
 
 namespace dictcomm::detail {
 
-extern "C" __global__ void dictcomm_move(const Move* moves) { run_move(moves[blockIdx.x], threadIdx.x, kThreads); }
+/// Writes the sum of all threads' shares to `total`, unless that is null for the whole block.
+__device__ inline void add_up(std::uint64_t share, std::uint64_t* total) {
+  __shared__ std::uint64_t shares[kThreads];
+  if (total == nullptr) return;
+  shares[threadIdx.x] = share;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  std::uint64_t sum = 0;
+  for (const std::uint64_t each : shares) sum += each;
+  *total = sum;
+}
+
+extern "C" __global__ void dictcomm_move(const Move* moves) {
+  const Move move = moves[blockIdx.x];
+  add_up(run_move(move, threadIdx.x, kThreads), move.checksum);
+}
 
 #define DICTCOMM_REDUCE_KERNEL(wide, W)                                        \
   extern "C" __global__ void dictcomm_reduce_##wide(const ReduceTask* tasks) { \
-    run_reduce<W>(tasks[blockIdx.x], threadIdx.x, kThreads);                   \
+    const ReduceTask task = tasks[blockIdx.x];                                 \
+    add_up(run_reduce<W>(task, threadIdx.x, kThreads), task.checksum);         \
   }
 
 DICTCOMM_REDUCE_KERNEL(truth, std::uint8_t)
@@ -17,19 +34,5 @@ DICTCOMM_REDUCE_KERNEL(f32, float)
 DICTCOMM_REDUCE_KERNEL(f64, double)
 DICTCOMM_REDUCE_KERNEL(c64, Complex<float>)
 DICTCOMM_REDUCE_KERNEL(c128, Complex<double>)
-
-/// Each block takes an equal share of the words, and writes one of `sums`.
-extern "C" __global__ void dictcomm_summed_copy(const Words* from, Words* to, std::uint64_t count,
-                                                std::uint64_t* sums) {
-  __shared__ std::uint64_t shares[kThreads];
-  const std::uint64_t first = count * blockIdx.x / gridDim.x;
-  const std::uint64_t last = count * (blockIdx.x + 1) / gridDim.x;
-  shares[threadIdx.x] = run_summed_copy(from, to, first + threadIdx.x, last, kThreads);
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  std::uint64_t sum = 0;
-  for (const std::uint64_t share : shares) sum += share;
-  sums[blockIdx.x] = sum;
-}
 
 }  // namespace dictcomm::detail

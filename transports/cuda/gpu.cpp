@@ -13,6 +13,7 @@ namespace dictcomm::detail {
 namespace {
 
 constexpr std::size_t kSmallestPinned = 4096;
+constexpr std::size_t kLastingBytes = 256 << 10;
 // How long a rank that is out of memory gives the program's kernels to finish with earlier results.
 constexpr std::chrono::seconds kWaitForRoom(1);
 
@@ -135,6 +136,15 @@ void Gpu::free_idle(const Waiter& waiter) {
 Memory Gpu::pinned(std::size_t size) {
   size = std::bit_ceil(std::max(size, kSmallestPinned));  // few sizes, as these blocks stay for good
   return take(pinned_, size, [&] { return api_->allocate_pinned(size); });
+}
+
+// Asking whether the device has done with a block takes an event, so many calls share one block.
+Memory Gpu::lasting_pinned(std::size_t size) {
+  const std::lock_guard lock(lasting_mutex_);
+  if (Memory part = lasting_.take(size)) return part;
+  const std::size_t bytes = std::max(size, kLastingBytes);
+  lasting_ = {hand_over(pinned(bytes), bytes), bytes};
+  return lasting_.take(size);
 }
 
 Memory Gpu::arena(std::size_t size) {

@@ -7,6 +7,7 @@
 
 #include "base/block_cache.hpp"
 #include "transports/cuda/deferred_frees.hpp"
+#include "transports/cuda/reservation.hpp"
 
 namespace dictcomm::detail {
 
@@ -36,6 +37,8 @@ class Gpu {
   Memory try_scratch(std::size_t size, const Waiter& waiter);
   /// Pinned host memory, on the terms of scratch().
   Memory pinned(std::size_t size);
+  /// Pinned memory that may be let go of while work on it is pending.
+  Memory lasting_pinned(std::size_t size);
   /// Device memory that peers may map, on the same terms; null if there is no room. Nobody can tell when they have
   /// all unmapped it, so it is never freed, and serves the next communicator instead.
   Memory arena(std::size_t size);
@@ -64,6 +67,8 @@ class Gpu {
   BlockCache pinned_{SIZE_MAX, {}};
   BlockCache arenas_{SIZE_MAX, {}};
   DeferredFrees deferred_;
+  std::mutex lasting_mutex_;
+  Reservation lasting_;
   std::mutex loading_mutex_;
   Condition loading_;  // empty again after a failure
   std::atomic<bool> has_kernels_ = false;

@@ -13,8 +13,6 @@ namespace {
 
 constexpr std::uint64_t kUnitsPerMove = 4096;     // one block's work
 constexpr std::uint64_t kElementsPerTask = 8192;  // likewise
-constexpr std::uint64_t kWordsPerShare = 4096;    // likewise, up to kMostShares blocks
-constexpr std::uint64_t kMostShares = 1024;
 // Pageable memory goes through two pinned buffers of this size in turn, as the driver would block on it.
 constexpr std::size_t kBounceBytes = 4 << 20;
 
@@ -24,11 +22,6 @@ std::uint32_t unit_for(std::uint64_t bits) { return 1U << std::countr_zero(bits 
 std::uint64_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 }  // namespace
-
-Memory Reservation::take(std::size_t size) {
-  if (!block_ || size > size_ - used_) return nullptr;
-  return {block_, block_.get() + std::exchange(used_, std::min(size_, round_up(used_ + size, kAlignment)))};
-}
 
 void refuse_capture(Gpu& gpu, Stream stream) {
   if (!gpu.api().is_captured(stream)) return;
@@ -69,8 +62,20 @@ std::byte* Queue::keep(Memory memory) { return kept_.emplace_back(std::move(memo
 
 void Queue::move(const std::byte* from, std::byte* to, std::size_t size) {
   const std::uint32_t unit = unit_for(address(from) | address(to) | (size <= kUnitsPerMove ? size : 0));
-  add_moves({from, to, nullptr, 0, 0, unit}, size / unit, -1);
+  add_moves({.from = from, .to = to, .unit = unit}, size / unit, -1);
   if (const std::size_t tail = size % unit; tail != 0) move(from + size - tail, to + size - tail, tail);
+}
+
+void Queue::summed_move(std::span<const std::byte> from, std::byte* to, std::uint64_t position,
+                        std::uint64_t& checksum) {
+  constexpr std::size_t kBytesPerMove = kUnitsPerMove * sizeof(Words);
+  for (std::size_t at = 0; at < from.size(); at += kBytesPerMove) {
+    moves_.push_back({.from = from.data() + at,
+                      .to = to + at,
+                      .checksum = &checksum,
+                      .first = position + at / sizeof(Words),
+                      .count = static_cast<std::uint32_t>(std::min(kBytesPerMove, from.size() - at))});
+  }
 }
 
 void Queue::move_strided(const Strided& strided, std::byte* packed, bool is_source) {
@@ -113,7 +118,7 @@ void Queue::move_strided(const Strided& strided, std::byte* packed, bool is_sour
     for (std::size_t d = layout.dimensions; d < shape.size(); rest /= shape[d++])
       corner += rest % shape[d] * strides[d];
     std::byte* flat = packed + block * units * unit;
-    add_moves({is_source ? corner : flat, is_source ? flat : corner, nullptr, 0, 0, unit}, units,
+    add_moves({.from = is_source ? corner : flat, .to = is_source ? flat : corner, .unit = unit}, units,
               std::ssize(layouts_) - 1);
   }
 }
@@ -129,7 +134,7 @@ void Queue::add_moves(Move move, std::uint64_t units, std::ptrdiff_t layout) {
 /// Where a kernel is to read the tasks that will be in `pinned`. It is slower to leave them there, but a call must not
 /// fail halfway for want of so little.
 std::byte* Queue::place_tasks(std::byte* pinned, std::size_t size) {
-  Memory device = gpu_.try_scratch(size, waiter_);
+  Memory device = waits_ ? gpu_.try_scratch(size, waiter_) : nullptr;
   return device ? keep(std::move(device)) : pinned;
 }
 
@@ -138,12 +143,25 @@ void Queue::copy(std::byte* to, const std::byte* from, std::size_t size) {
   if (to != from) gpu_.api().copy(to, from, size, stream_);
 }
 
+/// Each block adds to a checksum through a place of its own in pinned memory, which replaces that in its task.
+template <class Tasks>
+void Queue::give_shares(Tasks&& tasks) {
+  const auto count = std::ranges::count_if(tasks, [](const auto& task) { return task.checksum != nullptr; });
+  if (count == 0) return;
+  auto* share = reinterpret_cast<std::uint64_t*>(keep(pinned(count * sizeof(std::uint64_t))));
+  for (auto& task : tasks) {
+    if (task.checksum != nullptr) shares_.emplace_back(std::exchange(task.checksum, share), share), ++share;
+  }
+}
+
 void Queue::flush() {
   if (moves_.empty()) return;
+  give_shares(moves_);
   const auto moves = std::as_bytes(std::span(moves_));
   const auto layouts = std::as_bytes(std::span(layouts_));
-  std::byte* const host = keep(gpu_.pinned(moves.size() + layouts.size()));
-  std::byte* const device = place_tasks(host, moves.size() + layouts.size());
+  std::byte* const host = keep(pinned(moves.size() + layouts.size()));
+  // A block reads its Move once, which is quicker from where it lies. A Layout is read for each unit.
+  std::byte* const device = layouts.empty() ? host : place_tasks(host, moves.size() + layouts.size());
   for (const auto& [move, layout] : layout_of_)
     moves_[move].layout = reinterpret_cast<const Layout*>(device + moves.size()) + layout;
   std::copy(layouts.begin(), layouts.end(), std::copy(moves.begin(), moves.end(), host));
@@ -161,7 +179,7 @@ void Queue::upload(const std::byte* from, std::byte* to, std::size_t size) {
   for (std::size_t at = 0, turn = 0; at < size; at += kBounceBytes, turn ^= 1) {
     const std::size_t length = std::min(kBounceBytes, size - at);
     if (is_free[turn]) waiter_(is_free[turn]);
-    if (bounces[turn] == nullptr) bounces[turn] = keep(gpu_.pinned(length));
+    if (bounces[turn] == nullptr) bounces[turn] = keep(pinned(length));
     std::memcpy(bounces[turn], from + at, length);
     copy(to + at, bounces[turn], length);
     if (size - at > 2 * kBounceBytes) is_free[turn] = gpu_.api().end_of(stream_);
@@ -212,6 +230,7 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
   for (Reduction& reduction : reductions) {
     ReduceTask task = reduction.task;
     task.operands = reinterpret_cast<const Operand*>(device_tasks + task_count) + (next_operand - operands);
+    task.checksum = reduction.checksum;
     task.operand_count = static_cast<std::uint32_t>(reduction.operands.size());
     reduction.found = task.found = std::exchange(next_flag, next_flag + task.operand_count + 1);
     next_operand = std::copy(reduction.operands.begin(), reduction.operands.end(), next_operand);
@@ -222,6 +241,7 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
   }
   const auto by_wide = [](const ReduceTask& a, const ReduceTask& b) { return a.recipe.wide < b.recipe.wide; };
   if (!std::is_sorted(tasks, next_task, by_wide)) std::sort(tasks, next_task, by_wide);
+  give_shares(std::span(tasks, task_count));
   copy(device, host, size);
   for (ReduceTask *first = tasks, *last = nullptr; first != next_task; first = last) {
     last = std::upper_bound(first, next_task, *first, by_wide);
@@ -230,29 +250,35 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
   return flags;
 }
 
-Queue::Checksum Queue::summed_copy(std::span<const std::byte> from, std::byte* to) {
-  flush();
-  const std::span words(reinterpret_cast<const Words*>(from.data()), from.size() / sizeof(Words));
-  const std::size_t count = std::clamp<std::uint64_t>(words.size() / kWordsPerShare, 1, kMostShares);
-  const Memory memory = gpu_.pinned(count * sizeof(std::uint64_t));
-  const std::span shares(reinterpret_cast<std::uint64_t*>(keep(memory)), count);
-  busy_ = true;
-  gpu_.api().launch_summed_copy(words, reinterpret_cast<Words*>(to), shares, stream_);
-  return {memory, shares};
+void Queue::note_end() {
+  busy_ = false;
+  for (const auto& [checksum, share] : shares_) *checksum += *share;
+  shares_.clear();
 }
-
-std::uint64_t Queue::Checksum::value() const { return std::accumulate(shares.begin(), shares.end(), std::uint64_t{0}); }
 
 void Queue::drain() {
   flush();
   // Even with nothing of ours in it: the caller's earlier work on the stream must be done too.
   waiter_(gpu_.api().end_of(stream_));
-  busy_ = false;
+  note_end();
 }
 
 void Queue::finish() {
-  if (busy_ || !moves_.empty()) drain();
+  if (!waits_) {
+    flush();
+    busy_ = false;
+  } else if (busy_ || !moves_.empty()) {
+    drain();
+  }
   kept_.clear();
+}
+
+bool Queue::finish_within(std::chrono::milliseconds limit) {
+  flush();
+  if (!wait_briefly(gpu_.api().end_of(stream_), limit, waiter_)) return false;
+  note_end();
+  kept_.clear();
+  return true;
 }
 
 Queue after_all_streams(Device device) {

@@ -9,23 +9,6 @@
 
 namespace dictcomm::detail {
 
-/// A block that is handed out in parts.
-class Reservation {
- public:
-  static constexpr std::size_t kAlignment = 64;
-
-  Reservation() = default;
-  Reservation(Memory block, std::size_t size) : block_(std::move(block)), size_(size) {}
-  /// Null if it does not fit.
-  Memory take(std::size_t size);
-  const Memory& block() const { return block_; }
-
- private:
-  Memory block_;
-  std::size_t size_ = 0;
-  std::size_t used_ = 0;
-};
-
 /// Elements in device memory. With no strides they are contiguous.
 struct Strided {
   std::byte* data;
@@ -52,6 +35,7 @@ class Queue {
   // These two are Gpu's, but first use up what has been reserved.
   Memory scratch(std::size_t size);
   Memory result(std::size_t size);
+  Memory pinned(std::size_t size) { return waits_ ? gpu_.pinned(size) : gpu_.lasting_pinned(size); }
   /// Sets memory aside for them, while the ranks can still fail together.
   void reserve(std::size_t results, std::size_t scratch);
   void reserve_results(Reservation results) { results_ = std::move(results); }
@@ -63,6 +47,8 @@ class Queue {
   std::byte* keep(Memory memory);
 
   void move(const std::byte* from, std::byte* to, std::size_t size);
+  /// Also adds the bytes' checksum to `checksum`, which must last until finish(). `position` counts their first Words.
+  void summed_move(std::span<const std::byte> from, std::byte* to, std::uint64_t position, std::uint64_t& checksum);
   void pack(const Strided& from, std::byte* to) { move_strided(from, to, true); }
   void unpack(const std::byte* from, const Strided& to) { move_strided(to, const_cast<std::byte*>(from), false); }
 
@@ -71,27 +57,25 @@ class Queue {
   /// Finishes the queue.
   void download(const std::byte* from, std::byte* to, std::size_t size);
 
-  /// One tensor, or part of one. `task` has all but the operands, the range and `found` set.
+  /// One tensor, or part of one. `task` has all but the operands, the range, `found` and `checksum` set.
   struct Reduction {
     ReduceTask task;
     std::size_t count;
     std::vector<Operand> operands;
+    std::uint64_t* checksum = nullptr;    ///< as in summed_move(), of the operands that have a position
     const std::uint8_t* found = nullptr;  ///< set here; to be read after finish(), while the result of reduce() lives
   };
   /// One kernel for each wide type among them.
   [[nodiscard]] Memory reduce(std::span<Reduction> reductions);
 
-  /// The shares of a checksum, which are complete after finish().
-  struct Checksum {
-    Memory memory;
-    std::span<std::uint64_t> shares;
-
-    std::uint64_t value() const;
-  };
-  /// Both ends are aligned to 16 bytes, and a multiple of that long.
-  [[nodiscard]] Checksum summed_copy(std::span<const std::byte> from, std::byte* to);
-
+  /// Launches the copies that have been saved up.
+  void flush();
   void finish();
+  /// The same, but false if the work has not ended within `limit`. The queue is then of no more use.
+  bool finish_within(std::chrono::milliseconds limit);
+  /// From here on finish() leaves the work in the stream, unless the queue has reserved scratch memory. For uploads
+  /// and unpacking from pinned(), which then lasts as long as they may run.
+  void stop_waiting() { waits_ = scratch_.block() != nullptr; }
   /// Waits for all that is in the stream, the caller's own work too.
   void drain();
 
@@ -100,7 +84,9 @@ class Queue {
   void add_moves(Move move, std::uint64_t units, std::ptrdiff_t layout);
   std::byte* place_tasks(std::byte* pinned, std::size_t size);
   void copy(std::byte* to, const std::byte* from, std::size_t size);
-  void flush();
+  template <class Tasks>
+  void give_shares(Tasks&& tasks);
+  void note_end();
 
   Gpu& gpu_;
   Stream stream_;
@@ -112,7 +98,9 @@ class Queue {
   std::vector<Layout> layouts_;
   std::vector<std::pair<std::size_t, std::size_t>> layout_of_;  // positions in moves_ and layouts_
   std::vector<Memory> kept_;
+  std::vector<std::pair<std::uint64_t*, const std::uint64_t*>> shares_;  // checksums, and what a block will add
   bool busy_ = false;
+  bool waits_ = true;
 };
 
 /// A queue for a read outside any call that is given no stream, and which therefore comes after the work in them all.

@@ -189,11 +189,12 @@ class UcxTransport final : public Transport {
     return pass && worker_->progress();
   }
 
-  void sleep(std::chrono::milliseconds limit) override {
+  void sleep(std::chrono::milliseconds limit, int also) override {
     Worker::Lock lock = hold();
-    if (moves_seen_ != worker_->moves()) return;  // another thread may have done this one's work
+    // Another thread may have done this one's work.
+    if (std::exchange(moves_seen_, worker_->moves()) != worker_->moves()) return;
     if (is_flushing_ && is_shared()) limit = std::min(limit, std::chrono::milliseconds(1));  // its end is no move
-    if (const UcxPass pass; pass) worker_->sleep(limit, std::move(lock));
+    if (const UcxPass pass; pass) worker_->sleep(limit, also, std::move(lock));
   }
 
   std::vector<int> awaited() const override {

@@ -265,7 +265,7 @@ void Worker::wake_sleepers() {
   if (sleepers_ != 0) ucp_worker_signal(handle());
 }
 
-void Worker::sleep(std::chrono::milliseconds limit, Lock lock) {
+void Worker::sleep(std::chrono::milliseconds limit, int also, Lock lock) {
   const bool is_shared = lock.owns_lock();
   if (!can_wake_ || ucp_worker_arm(handle()) != UCS_OK) {
     wake_sleepers();  // the attempt may have taken the event that was theirs
@@ -276,10 +276,10 @@ void Worker::sleep(std::chrono::milliseconds limit, Lock lock) {
     nanosleep(&kPause, nullptr);
     return;
   }
-  pollfd event{*event_fds_.begin(), POLLIN, 0};
+  pollfd events[] = {{*event_fds_.begin(), POLLIN, 0}, {also, POLLIN, 0}};
   ++sleepers_;
   if (is_shared) lock.unlock();
-  poll(&event, 1, static_cast<int>(limit.count()));
+  poll(events, std::size(events), static_cast<int>(limit.count()));
   if (is_shared) lock.lock();
   --sleepers_;
 }

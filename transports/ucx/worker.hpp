@@ -78,8 +78,8 @@ class Worker {
   bool progress();
   /// How often something has.
   std::uint64_t moves() const { return moves_; }
-  /// Lets go of the lock meanwhile, if that is held.
-  void sleep(std::chrono::milliseconds limit, Lock lock = {});
+  /// As Transport::sleep. Lets go of the lock meanwhile, if that is held.
+  void sleep(std::chrono::milliseconds limit, int also = -1, Lock lock = {});
   /// A message to this peer was given up, so closing its endpoint must not wait for it.
   void give_up_on(int rank) { peers_[static_cast<std::size_t>(rank)].is_stuck = true; }
   /// Drops every endpoint at once, failing whatever is in flight.

@@ -78,6 +78,7 @@ void Reducer::reduce(Call& call, const Request& request, Dict& output, Contribut
   std::optional<Queue> queue =
       outcome.any_on_device ? prepare_device(call, request.options, total, result) : std::nullopt;
   if (queue) result.queue = &*queue;
+  result.is_stream_ordered = request.options.stream_ordered && !devices_.is_in_background();
   // Eager tensors are small, and would not outlast a vote.
   call.find_room(total.is_eager() ? 0 : outcome.new_bytes, [&] { builder_.prepare(result); });
   const std::span<const Target> targets = builder_.build();
@@ -196,7 +197,7 @@ std::optional<Queue> Reducer::prepare_device(Call& call, const ReduceOptions& op
                                              ResultBuilder::Request& result) {
   std::optional<Queue> queue;
   const auto reserve = [&] {
-    const DeviceRoom room = measure_room(result, call.group(), devices_);
+    const DeviceRoom room = measure_room(result, call.group(), tensors_.reduce_scatter(), devices_);
     if (room.is_needed)
       queue.emplace(devices_.queue(options.stream, options.allocator)).reserve(room.results, room.scratch);
   };

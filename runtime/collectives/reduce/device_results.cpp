@@ -37,7 +37,8 @@ void DeviceResults::append_jobs(Queue& queue, std::vector<TensorJob>& jobs) {
   }
 }
 
-void DeviceResults::finish(Queue& queue) {
+void DeviceResults::finish(Queue& queue, bool is_stream_ordered) {
+  if (is_stream_ordered) queue.stop_waiting();
   for (std::size_t i = 0, next_own = 0; i < jobs_.size(); ++i) {
     const Job& job = jobs_[i];
     if (job.own == nullptr) continue;

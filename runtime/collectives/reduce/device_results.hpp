@@ -30,8 +30,9 @@ class DeviceResults {
 
   /// Gives the jobs contiguous inputs and outputs, and appends them.
   void append_jobs(Queue& queue, std::vector<TensorJob>& jobs);
-  /// Call once all jobs are done. The result is complete on return.
-  void finish(Queue& queue);
+  /// Call once all jobs are done. The result is complete on return, or with `is_stream_ordered` after the stream's
+  /// work.
+  void finish(Queue& queue, bool is_stream_ordered);
 
  private:
   std::vector<Job> jobs_;

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/collectives/reduce/chunks.hpp"
-#include "runtime/collectives/reduce/device_reduce.hpp"
+#include "runtime/collectives/reduce/device_mover.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -30,7 +29,8 @@ bool spare_suffices(const Outcome& outcome, std::uint32_t ranks) {
   return all_have_one && bytes <= Devices::kSpareBytes;
 }
 
-DeviceRoom measure_room(const ResultBuilder::Request& request, const Group& group, Devices& devices) {
+DeviceRoom measure_room(const ResultBuilder::Request& request, const Group& group, ReduceScatter& steps,
+                        Devices& devices) {
   const Outcome& outcome = request.outcome;
   DeviceRoom room;
   std::size_t written_back = 0;
@@ -45,13 +45,13 @@ DeviceRoom measure_room(const ResultBuilder::Request& request, const Group& grou
     if (!keeps_storage) room.results += result_bytes(outcome, row);
     const Tensor* tensor = holds ? &own->value->as<Tensor>() : nullptr;
     if (row.form().category() == Category::tensor && row.is_device_job(request.device_jobs)) {
-      chunked += ChunkCutter::cost(outcome.recipe_of(row), row.form().extent);
+      chunked += SlabCutter::cost(outcome.recipe_of(row), row.form().extent, steps.schedule(group));
       if (holds && !tensor->is_contiguous()) room.scratch += packed_size({&tensor, 1});
     } else if (keeps_storage) {
       written_back += packed_size({&tensor, 1});
     }
   }
-  room.scratch += write_back_room(written_back) + round_room(group, chunked);
+  room.scratch += write_back_room(written_back) + device_reduce_room(group, steps, chunked);
   return room;
 }
 

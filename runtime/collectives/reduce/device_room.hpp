@@ -3,6 +3,7 @@
 // none can fail the call on all ranks, and leave their inputs as they were.
 #include <cstddef>
 
+#include "runtime/collectives/reduce/reduce_scatter.hpp"
 #include "runtime/collectives/reduce/result_builder.hpp"
 #include "runtime/core/group.hpp"
 #include "runtime/device/devices.hpp"
@@ -18,6 +19,7 @@ struct DeviceRoom {
   std::size_t results = 0;
   std::size_t scratch = 0;
 };
-DeviceRoom measure_room(const ResultBuilder::Request& request, const Group& group, Devices& devices);
+DeviceRoom measure_room(const ResultBuilder::Request& request, const Group& group, ReduceScatter& steps,
+                        Devices& devices);
 
 }  // namespace dictcomm::detail

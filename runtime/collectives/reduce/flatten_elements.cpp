@@ -1,7 +1,7 @@
 // What the Flattener does with the leaves' elements, once it has the leaves.
-#include "runtime/collectives/reduce/device_reduce.hpp"
 #include "runtime/collectives/reduce/flatten.hpp"
 #include "runtime/collectives/reduce/kernels.hpp"
+#include "runtime/device/tensor_moves.hpp"
 #include "serialization/tensor_access.hpp"
 
 namespace dictcomm::detail {

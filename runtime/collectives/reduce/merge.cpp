@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/collectives/reduce/tensor_job.hpp"
-
 namespace dictcomm::detail {
 namespace {
 
@@ -40,7 +38,7 @@ Partial* Merger::run(std::span<const ByteView> messages, bool absent_is_zero, in
     plans_differ |= parts_[i].plan != parts_[0].plan;
   }
   if (plans_differ) unite();
-  return &fold(0, static_cast<unsigned>(size_));
+  return &fold(0, static_cast<int>(size_));
 }
 
 void Merger::merge(ByteView left, ByteView right, bool absent_is_zero, ByteWriter& out) {
@@ -65,9 +63,9 @@ void Merger::unite() {
   }
 }
 
-Partial& Merger::fold(unsigned low, unsigned high) {
+Partial& Merger::fold(int low, int high) {
   if (high - low == 1) return parts_[low];
-  const unsigned middle = tree_split(low, high);
+  const int middle = tree_split(low, high);
   merged_[middle].merge(fold(low, middle), fold(middle, high));
   return merged_[middle];
 }

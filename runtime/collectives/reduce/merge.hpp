@@ -28,7 +28,7 @@ class Merger {
 
  private:
   void unite();
-  Partial& fold(unsigned low, unsigned high);
+  Partial& fold(int low, int high);
 
   PlanCache& plans_;
   std::size_t size_ = 0;

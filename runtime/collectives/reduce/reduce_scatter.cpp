@@ -2,63 +2,195 @@
 
 #include <algorithm>
 
-#include "base/copy.hpp"
-
 namespace dictcomm::detail {
+namespace {
 
-void ReduceScatter::run(Group& group, std::span<const TensorJob> jobs, Findings& findings) {
-  const int me = group.rank();
-  const auto ranks = static_cast<std::size_t>(group.size());
-  // A rank holds two chunks for each peer at once, so in a large world they shrink.
-  const SharedSettings& settings = group.settings();
-  std::size_t largest = settings.chunk_bytes * 8 / std::max<std::size_t>(ranks, 8);
-  largest = std::min(largest, group.best_fetch_bytes());
-  ChunkCutter cutter(jobs, ranks, settings.eager_bytes, largest);
-  incoming_.resize(ranks);
-  reduced_.resize(ranks);
-  for (Chunk& chunk : reduced_) chunk.clear();
-  inputs_.resize(ranks);
-  results_.resize(ranks);
-  operands_.resize(ranks);
+/// What a subtree gives of a segment.
+std::size_t input_bytes(const Step& step, std::size_t subtree, const Segment& segment) {
+  const TensorJob& job = *segment.job;
+  if (!job.has_contributor(step.bounds[subtree], step.bounds[subtree + 1])) return 0;
+  return segment.count * (step.is_rank(subtree) ? item_size(job.recipe.input) : job.kernels->wide_size);
+}
 
-  for (bool more = true; more; std::swap(incoming_, reduced_)) {
-    more = cutter.cut(incoming_);
-    group.release();
-    for (int step = 1; step < group.size(); ++step) post(group, (me + step) % group.size());
-    group.wait();
-    // Results are copied in, and never received there: a transfer could outlive a failed call.
-    for (int peer = 0; peer < group.size(); ++peer) {
-      if (peer == me) continue;
-      lay_out(reduced_[peer], kResults, [&](const Segment& segment, std::size_t offset, std::size_t length) {
-        copy_bytes(segment.output(), results_[peer].data() + offset, length);
-      });
+std::size_t with_part(std::size_t message, std::size_t part) {
+  return part != 0 ? round_up(message, kElementAlignment) + part : message;
+}
+
+/// Takes a part off the front.
+const std::byte* take_part(ByteView& message, std::size_t part) {
+  return std::exchange(message, message.subspan(std::min(round_up(part, kElementAlignment), message.size()))).data();
+}
+
+}  // namespace
+
+const ReduceSchedule& ReduceScatter::schedule(const Group& group) {
+  return schedule_ ? *schedule_ : schedule_.emplace(group.hosts(), group.rank(), group.size(), group.radix());
+}
+
+std::size_t ReduceScatter::room(const Group& group, std::size_t slab_bytes) {
+  const ReduceSchedule& steps = schedule(group);
+  return (steps.last_owned().of(slab_bytes) - steps.first_owned().of(slab_bytes)) * (steps.is_flat() ? 1 : 2);
+}
+
+std::size_t ReduceScatter::slab_bytes(const Group& group, std::span<const TensorJob> jobs,
+                                      const ChunkMover::Traits& traits) {
+  std::size_t cost = 0;
+  for (const TensorJob& job : jobs) cost += SlabCutter::cost(job.recipe, job.count, schedule(group));
+  return SlabCutter::slab_bytes_for(cost, group.size(), traits.smallest_chunk, traits.largest_chunk);
+}
+
+void ReduceScatter::run(const Group& group, std::span<const TensorJob> jobs, ChunkMover& mover,
+                        const ChunkMover::Traits& traits) {
+  const ReduceSchedule& steps = schedule(group);
+  me_ = group.rank();
+  mover_ = &mover;
+  slab_bytes_ = slab_bytes(group, jobs, traits);
+  first_owned_ = steps.first_owned().of(slab_bytes_);
+  const std::size_t owned_bytes = steps.last_owned().of(slab_bytes_) - first_owned_;
+  slabs_.resize(traits.overlaps_slabs ? steps.rounds() : 1);
+
+  SlabCutter cutter(jobs, steps, slab_bytes_);
+  const auto slab = [this](std::size_t number) -> Slab& { return slabs_[number % slabs_.size()]; };
+  for (std::size_t oldest = 0, next = 0; oldest < next || !cutter.is_done();) {
+    if (!cutter.is_done() && next - oldest < slabs_.size()) {
+      Slab& fresh = slab(next);
+      cutter.cut(fresh.segments);
+      fresh.round = 0;
+      if (next++ < slabs_.size()) {
+        fresh.partials = steps.is_flat() ? nullptr : mover.allocate(owned_bytes);
+        fresh.results = steps.is_flat() && traits.folds_in_place ? nullptr : mover.allocate(owned_bytes);
+      }
     }
-    for_each_segment(incoming_[me], me, inputs_, operands_, [&](const Segment& segment, auto operands) {
-      reduce_elements(*segment.job, operands, segment.first, segment.count, segment.output(), findings);
-    });
+    mover.begin();
+    task_count_ = 0;
+    for (std::size_t number = oldest; number < next; ++slab(number++).round) post(slab(number));
+    mover.wait();
+    for (Task& task : std::span(tasks_).first(task_count_)) task.is_results ? store(task) : fold(task);
+    if (slab(oldest).round == steps.rounds()) ++oldest;
+  }
+  mover.finish();
+}
+
+/// Calls `visit(whole, part)` for each of the slab's segments that has a part in the cell.
+template <class Visit>
+void ReduceScatter::for_each_segment(const Slab& slab, const Cell& cell, Visit visit) const {
+  const std::size_t from = cell.from.of(slab_bytes_);
+  const std::size_t to = cell.to.of(slab_bytes_);
+  auto segment = std::ranges::upper_bound(slab.segments, from, {}, &Segment::end);
+  for (; from != to && segment != slab.segments.end() && segment->offset < to; ++segment)
+    visit(*segment, segment->within(from, to));
+}
+
+/// Where a part's elements of this size lie in a buffer for all that this rank owns.
+std::byte* ReduceScatter::place_in(std::byte* owned, const Segment& whole, const Segment& part,
+                                   std::size_t item) const {
+  const std::size_t start = std::max(whole.offset, first_owned_);
+  return owned + (start - first_owned_) + (part.offset - start) / part.cost * item;
+}
+
+/// Of a part that this rank owns in some step.
+std::byte* ReduceScatter::results_of(const Slab& slab, const Segment& whole, const Segment& part) const {
+  if (slab.results == nullptr) return part.output();
+  return place_in(slab.results, whole, part, item_size(part.job->recipe.output));
+}
+
+const std::byte* ReduceScatter::own_input(const Slab& slab, const Step& step, const Segment& whole,
+                                          const Segment& part) const {
+  return step.is_rank(step.own) ? part.input() : place_in(slab.partials, whole, part, part.job->kernels->wide_size);
+}
+
+/// A task's messages keep their addresses when more tasks are added.
+ReduceScatter::Task& ReduceScatter::add_task(const Slab& slab, const Step& step, const Cell& cell, bool is_results) {
+  if (task_count_ == tasks_.size()) tasks_.emplace_back();
+  Task& task = tasks_[task_count_++];
+  task = {&slab, &step, &cell, is_results, std::move(task.messages)};
+  task.messages.assign(is_results ? 1 : cell.holders.size(), {});
+  return task;
+}
+
+/// All ranks list slabs and cells in the same order, so each pair's messages match.
+void ReduceScatter::post(const Slab& slab) {
+  for (const Step& step : schedule_->steps()) {
+    const int after_results = slab.round - schedule_->results_round(step);
+    if (slab.round == schedule_->inputs_round(step)) {
+      for (const Cell& cell : step.cells) post_inputs(slab, step, cell);
+    } else if (after_results == 0 || after_results == 1) {
+      for (const Cell& cell : step.cells) post_results(slab, step, cell, after_results == 1);
+    }
   }
 }
 
-void ReduceScatter::post(Group& group, int peer) {
-  static constexpr std::byte kPadding[kElementAlignment]{};
-  const auto send = [&](const Chunk& chunk, int rank) {
+void ReduceScatter::post_inputs(const Slab& slab, const Step& step, const Cell& cell) {
+  if (cell.owner != me_) {
     parts_.clear();
-    std::size_t end = 0;
-    lay_out(chunk, rank, [&](const Segment& segment, std::size_t offset, std::size_t length) {
-      if (offset != end) parts_.emplace_back(kPadding, offset - end);
-      parts_.emplace_back(rank == kResults ? segment.output() : segment.input(), length);
-      end = offset + length;
+    for_each_segment(slab, cell, [&](const Segment& whole, const Segment& part) {
+      if (const std::size_t bytes = input_bytes(step, step.own, part); bytes != 0)
+        parts_.emplace_back(own_input(slab, step, whole, part), bytes);
     });
-    if (end != 0) group.send(peer, parts_);
-  };
-  const auto fetch = [&](const Chunk& chunk, int rank, ByteView& view) {
-    if (const std::size_t size = message_bytes(chunk, rank); size != 0) group.fetch(peer, size, view);
-  };
-  const int me = group.rank();
-  send(reduced_[me], kResults);
-  send(incoming_[peer], me);
-  fetch(reduced_[peer], kResults, results_[peer]);
-  fetch(incoming_[me], peer, inputs_[peer]);
+    if (!parts_.empty()) mover_->send(cell.owner, parts_);
+    return;
+  }
+  Task& task = add_task(slab, step, cell, false);
+  for (std::size_t subtree = 0; subtree < cell.holders.size(); ++subtree) {
+    if (cell.holders[subtree] == me_) continue;
+    std::size_t size = 0;
+    for_each_segment(slab, cell, [&](const Segment& /*whole*/, const Segment& part) {
+      size = with_part(size, input_bytes(step, subtree, part));
+    });
+    if (size != 0) mover_->fetch(cell.holders[subtree], size, task.messages[subtree]);
+  }
+}
+
+void ReduceScatter::fold(Task& task) {
+  const Slab& slab = *task.slab;
+  const Step& step = *task.step;
+  inputs_.resize(task.messages.size());
+  for_each_segment(slab, *task.cell, [&](const Segment& whole, const Segment& part) {
+    if (!part.job->has_contributor(step.bounds.front(), step.bounds.back())) return;
+    for (std::size_t subtree = 0; subtree < inputs_.size(); ++subtree) {
+      const std::size_t bytes = input_bytes(step, subtree, part);
+      inputs_[subtree] = bytes == 0                           ? nullptr
+                         : task.cell->holders[subtree] == me_ ? own_input(slab, step, whole, part)
+                                                              : take_part(task.messages[subtree], bytes);
+    }
+    std::byte* const output = step.depth == 0 ? results_of(slab, whole, part)
+                                              : place_in(slab.partials, whole, part, part.job->kernels->wide_size);
+    mover_->fold({part, step, inputs_, output, schedule_->is_flat()});
+  });
+}
+
+void ReduceScatter::post_results(const Slab& slab, const Step& step, const Cell& cell, bool is_relay_round) {
+  const bool is_owner = cell.owner == me_;
+  const bool is_last = step.is_rank(step.own);  // for this rank
+  if (is_owner != is_relay_round && !cell.targets.empty()) {
+    parts_.clear();
+    for_each_segment(slab, cell, [&](const Segment& whole, const Segment& part) {
+      parts_.emplace_back(!is_owner && is_last ? part.output() : results_of(slab, whole, part), part.output_bytes());
+    });
+    for (std::size_t i = 0; !parts_.empty() && i < cell.targets.size(); ++i) mover_->send(cell.targets[i], parts_);
+  }
+  if (is_owner) {
+    if (!is_relay_round && is_last && slab.results != nullptr) add_task(slab, step, cell, true);
+  } else if ((cell.source != cell.owner) == is_relay_round) {
+    std::size_t size = 0;
+    for_each_segment(slab, cell, [&](const Segment& /*whole*/, const Segment& part) {
+      size = with_part(size, part.output_bytes());
+    });
+    if (size != 0) mover_->fetch(cell.source, size, add_task(slab, step, cell, true).messages[0]);
+  }
+}
+
+/// Results reach the output in the rank's last step alone, where each element comes once.
+void ReduceScatter::store(const Task& task) {
+  const Slab& slab = *task.slab;
+  const bool is_last = task.step->is_rank(task.step->own);
+  ByteView message = task.messages[0];
+  for_each_segment(slab, *task.cell, [&](const Segment& whole, const Segment& part) {
+    const std::byte* const results =
+        task.cell->owner == me_ ? results_of(slab, whole, part) : take_part(message, part.output_bytes());
+    if (is_last && !schedule_->is_flat() && part.job->may_be_source(me_)) mover_->trace(part, results);
+    mover_->copy(results, is_last ? part.output() : results_of(slab, whole, part), part.output_bytes());
+  });
 }
 
 }  // namespace dictcomm::detail

@@ -1,28 +1,68 @@
 #pragma once
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "runtime/collectives/reduce/chunks.hpp"
+#include "runtime/collectives/reduce/chunk_mover.hpp"
 #include "runtime/core/group.hpp"
 
 namespace dictcomm::detail {
 
-/// Reduces large host tensors in chunks. One round's results go out together with the next one's inputs.
+/// Takes large tensors through the steps of a ReduceSchedule, slab by slab: a reduce-scatter, and an all-gather back.
 class ReduceScatter {
  public:
-  /// Adds only the findings in this rank's own chunks.
-  void run(Group& group, std::span<const TensorJob> jobs, Findings& findings);
+  /// The same on every call.
+  const ReduceSchedule& schedule(const Group& group);
+  /// What run() allocates for slabs of this size, if the mover neither overlaps them nor folds in place.
+  std::size_t room(const Group& group, std::size_t slab_bytes);
+  /// The size of the slabs that run() cuts.
+  std::size_t slab_bytes(const Group& group, std::span<const TensorJob> jobs, const ChunkMover::Traits& traits);
+
+  /// Gives the mover only the findings of this rank's own part.
+  void run(const Group& group, std::span<const TensorJob> jobs, ChunkMover& mover, const ChunkMover::Traits& traits);
 
  private:
-  void post(Group& group, int peer);
+  /// One on its way through the steps.
+  struct Slab {
+    std::vector<Segment> segments;
+    int round = 0;
+    // For the part that this rank owns.
+    std::byte* partials = nullptr;
+    std::byte* results = nullptr;  // null if they go straight into the output
+  };
+  /// What has been posted for one cell in this round.
+  struct Task {
+    const Slab* slab;
+    const Step* step;
+    const Cell* cell;
+    bool is_results;
+    std::vector<ByteView> messages;  // of each subtree; or only the results
+  };
 
-  Round incoming_;  // whose inputs move in this round
-  Round reduced_;   // whose results do
-  std::vector<ByteView> inputs_;
-  std::vector<ByteView> results_;
+  template <class Visit>
+  void for_each_segment(const Slab& slab, const Cell& cell, Visit visit) const;
+  std::byte* place_in(std::byte* owned, const Segment& whole, const Segment& part, std::size_t item) const;
+  std::byte* results_of(const Slab& slab, const Segment& whole, const Segment& part) const;
+  const std::byte* own_input(const Slab& slab, const Step& step, const Segment& whole, const Segment& part) const;
+  Task& add_task(const Slab& slab, const Step& step, const Cell& cell, bool is_results);
+
+  void post(const Slab& slab);
+  void post_inputs(const Slab& slab, const Step& step, const Cell& cell);
+  void post_results(const Slab& slab, const Step& step, const Cell& cell, bool is_relay_round);
+  void fold(Task& task);
+  void store(const Task& task);
+
+  std::optional<ReduceSchedule> schedule_;
+  int me_ = 0;
+  ChunkMover* mover_ = nullptr;
+  std::size_t slab_bytes_ = 0;
+  std::size_t first_owned_ = 0;
+  std::vector<Slab> slabs_;  // a ring
+  std::vector<Task> tasks_;  // kept, for their memory
+  std::size_t task_count_ = 0;
   std::vector<ByteView> parts_;
-  std::vector<const std::byte*> operands_;
+  std::vector<const std::byte*> inputs_;
 };
 
 }  // namespace dictcomm::detail

@@ -198,7 +198,7 @@ void ResultBuilder::finish() {
   if (way_ != Way::built) return;
   const Outcome& outcome = request_->outcome;
   for (const auto& [packed, tensor] : strided_) unpack(packed, *tensor);
-  if (request_->queue != nullptr) device_results_.finish(*request_->queue);
+  if (request_->queue != nullptr) device_results_.finish(*request_->queue, request_->is_stream_ordered);
   for (const std::uint32_t field : tied_) {
     const Row& row = outcome.rows[field];
     Value& value = *links_[field + 1].value;

@@ -17,8 +17,9 @@ class ResultBuilder {
     Outcome& outcome;
     const Leaves& leaves;
     Dict& output;
-    bool device_jobs = false;  ///< whether a tensor that all its holders have on a device is reduced there
-    Queue* queue = nullptr;    ///< set if any of the result belongs on this rank's device
+    bool device_jobs = false;        ///< whether a tensor that all its holders have on a device is reduced there
+    Queue* queue = nullptr;          ///< set if any of the result belongs on this rank's device
+    bool is_stream_ordered = false;  ///< whether finish() need not wait for the copies to there
   };
 
   /// Allocates the result's host tensors, and writes nothing. The request must last until finish().

@@ -1,7 +1,7 @@
 #include "runtime/collectives/reduce/tensor_job.hpp"
 
 #include <algorithm>
-#include <bit>
+#include <cstring>
 
 namespace dictcomm::detail {
 namespace {
@@ -31,17 +31,22 @@ class TileReducer {
     }
   }
 
-  /// The combined elements of the ranks from `low` up to `high`; null if none contributes. Uses tiles from `tile` on.
-  const std::byte* fold(std::span<const std::byte* const> inputs, unsigned low, unsigned high, Tile* tile) const {
-    if (high - low == 1) {
-      if (job_.weights[low] == 0) return nullptr;
-      if (kernels_.input_is_wide && job_.weights[low] == 1) return input_at(inputs[low]);
-      kernels_.widen(input_at(inputs[low]), tile->bytes, count_, job_.weights[low]);
+  /// The combined elements of the inputs from `first` up to `last`; null if none contributes. `bounds` is as in
+  /// SubtreeInputs, or empty if each input is a rank's. Uses tiles from `tile` on.
+  const std::byte* fold(std::span<const std::byte* const> inputs, std::span<const int> bounds, int first, int last,
+                        Tile* tile) const {
+    if (last - first == 1) {
+      const int rank = bounds.empty() ? first : bounds[first];
+      if (!bounds.empty() && bounds[last] - rank > 1)
+        return inputs[first] != nullptr ? wide_at(inputs[first]) : nullptr;
+      if (job_.weights[rank] == 0) return nullptr;
+      if (kernels_.input_is_wide && job_.weights[rank] == 1) return input_at(inputs[first]);
+      kernels_.widen(input_at(inputs[first]), tile->bytes, count_, job_.weights[rank]);
       return tile->bytes;
     }
-    const unsigned middle = tree_split(low, high);
-    const std::byte* left = fold(inputs, low, middle, tile);
-    const std::byte* right = fold(inputs, middle, high, left != nullptr ? tile + 1 : tile);
+    const int middle = bounds.empty() ? tree_split(first, last) : static_cast<int>(subtree_split(bounds, first, last));
+    const std::byte* left = fold(inputs, bounds, first, middle, tile);
+    const std::byte* right = fold(inputs, bounds, middle, last, left != nullptr ? tile + 1 : tile);
     if (left == nullptr || right == nullptr) return left != nullptr ? left : right;
     kernels_.combine(left, right, tile->bytes, count_);
     return tile->bytes;
@@ -81,6 +86,10 @@ class TileReducer {
     findings_.overflows.insert(field_at(misfit));
   }
 
+  void keep(const std::byte* wide, std::byte* output) const {
+    std::memmove(output + first_ * kernels_.wide_size, wide, count_ * kernels_.wide_size);
+  }
+
   const std::byte* wide_at(const std::byte* wide) const { return wide + first_ * kernels_.wide_size; }
 
  private:
@@ -103,7 +112,7 @@ __attribute__((noinline)) void reduce_tiles(const TensorJob& job, std::span<cons
   TileReducer reducer(job, origin, findings);
   reducer.for_each_tile(first, count, [&] {
     const std::byte* wide =
-        reducer.with_zero(reducer.fold(inputs, 0, static_cast<unsigned>(inputs.size()), tiles), tiles[0]);
+        reducer.with_zero(reducer.fold(inputs, {}, 0, static_cast<int>(inputs.size()), tiles), tiles[0]);
     // Before the output is written, since in place that is one of the inputs.
     if (!reducer.is_finite(wide)) {
       for (int rank = 0; rank < std::ssize(inputs); ++rank) {
@@ -123,6 +132,31 @@ void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inp
   for (std::size_t rank = 0; is_plain_sum && rank < inputs.size(); ++rank) is_plain_sum = job.weights[rank] == 1;
   const std::size_t done = is_plain_sum ? job.kernels->fused_sum(inputs, output, count, job.denominator) : 0;
   if (done != count) reduce_tiles(job, inputs, first, done, count, output, findings);
+}
+
+void reduce_subtrees(const TensorJob& job, const SubtreeInputs& inputs, std::size_t first, std::size_t count,
+                     std::byte* output, Findings& findings) {
+  Tile tiles[kTreeDepth];
+  TileReducer reducer(job, first, findings);
+  reducer.for_each_tile(0, count, [&] {
+    const std::byte* wide =
+        reducer.fold(inputs.elements, inputs.bounds, 0, static_cast<int>(inputs.elements.size()), tiles);
+    inputs.is_last ? reducer.finish(reducer.with_zero(wide, tiles[0]), output) : reducer.keep(wide, output);
+  });
+}
+
+// Where an input is not finite, its wide result is finite exactly if the narrowed one is.
+void trace_non_finite(const TensorJob& job, int rank, std::size_t first, std::size_t count, const std::byte* results,
+                      Findings& findings) {
+  const DType dtype = job.recipe.input;
+  const std::size_t item = item_size(dtype);
+  const std::byte* const input = job.input + first * item;
+  if (all_finite(dtype, results, count) || all_finite(dtype, input, count)) return;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (all_finite(dtype, input + i * item, 1) || all_finite(dtype, results + i * item, 1)) continue;
+    findings.non_finite_sources.emplace(job.field_at(first + i), rank);
+    if (job.fields == 1) return;
+  }
 }
 
 bool finish_elements(const TensorJob& job, const std::byte* wide, int rank, Findings& findings) {

@@ -1,6 +1,5 @@
 #pragma once
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <set>
@@ -8,11 +7,9 @@
 #include <utility>
 
 #include "runtime/collectives/reduce/kernels.hpp"
+#include "runtime/core/schedule.hpp"
 
 namespace dictcomm::detail {
-
-/// Where the tree over ranks divides those from `low` up to `high`: after the largest power of two below their number.
-inline unsigned tree_split(unsigned low, unsigned high) { return low + std::bit_floor(high - low - 1); }
 
 /// Of the elements in a message.
 inline constexpr std::size_t kElementAlignment = 16;
@@ -32,6 +29,15 @@ struct TensorJob {
   bool add_zero = false;             ///< for the ranks that Missing::zero stands in for
   const std::byte* input = nullptr;  ///< null if this rank does not contribute; may be `output`
   std::byte* output = nullptr;
+
+  /// Among the ranks from `low` up to `high`.
+  bool has_contributor(int low, int high) const {
+    return std::any_of(weights + low, weights + high, [](double weight) { return weight != 0; });
+  }
+  /// Whether a rank's input could make the result non-finite. Input and output then have one dtype.
+  bool may_be_source(int rank) const {
+    return weights[rank] != 0 && !is_integral(recipe.input) && !is_logical(recipe.op);
+  }
 
   std::uint32_t field_at(std::size_t element) const {
     if (fields == 1) return field;
@@ -54,6 +60,19 @@ struct Findings {
 /// `output` point to the element numbered `first`.
 void reduce_elements(const TensorJob& job, std::span<const std::byte* const> inputs, std::size_t first,
                      std::size_t count, std::byte* output, Findings& findings);
+
+/// The inputs of a reduction that takes several steps.
+struct SubtreeInputs {
+  std::span<const int> bounds;                 ///< the first rank of each subtree, and then the end
+  std::span<const std::byte* const> elements;  ///< a single rank's as given, and others' wide; null if there are none
+  bool is_last;                                ///< otherwise the output is wide too
+};
+/// As reduce_elements, but it cannot tell the sources of a non-finite result. Each rank finds whether it is one, with
+/// trace_non_finite.
+void reduce_subtrees(const TensorJob& job, const SubtreeInputs& inputs, std::size_t first, std::size_t count,
+                     std::byte* output, Findings& findings);
+void trace_non_finite(const TensorJob& job, int rank, std::size_t first, std::size_t count, const std::byte* results,
+                      Findings& findings);
 
 /// Finishes a job whose elements arrived combined, as `wide`. Returns whether they are all finite; where they are not,
 /// only `rank`, this one, can be found to be a source.

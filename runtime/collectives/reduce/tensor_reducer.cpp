@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/collectives/reduce/device_reduce.hpp"
+#include "runtime/collectives/reduce/device_mover.hpp"
 
 namespace dictcomm::detail {
 namespace {
@@ -37,9 +37,11 @@ bool TensorReducer::run(Group& group, const Request& request, ResultBuilder& bui
   if (total.is_eager()) {
     reduce_eager(request, group.rank(), findings);
   } else {
-    if (on_host != 0) reduce_scatter_.run(group, std::span(jobs_).first(on_host), findings);
+    if (on_host != 0)
+      reduce_scatter_.run(group, std::span(jobs_).first(on_host), host_mover_, host_mover_.start(group, findings));
     if (on_host != jobs_.size())
-      reduce_on_device(group, devices_.link(), *request.result.queue, std::span(jobs_).subspan(on_host), findings);
+      reduce_on_device(group, reduce_scatter_, devices_.link(), *request.result.queue,
+                       std::span(jobs_).subspan(on_host), findings);
   }
   unpack(request);
   return total.is_eager();

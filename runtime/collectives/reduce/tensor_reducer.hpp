@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/scratch.hpp"
+#include "runtime/collectives/reduce/host_mover.hpp"
 #include "runtime/collectives/reduce/merge.hpp"
 #include "runtime/collectives/reduce/reduce_scatter.hpp"
 #include "runtime/collectives/reduce/result_builder.hpp"
@@ -24,6 +25,7 @@ class TensorReducer {
 
   /// Returns whether all ranks already have the same findings.
   bool run(Group& group, const Request& request, ResultBuilder& builder, Findings& findings);
+  ReduceScatter& reduce_scatter() { return reduce_scatter_; }
 
  private:
   void add_host_jobs(const Request& request);
@@ -33,6 +35,7 @@ class TensorReducer {
 
   Devices& devices_;
   ReduceScatter reduce_scatter_;
+  HostMover host_mover_;
   std::vector<TensorJob> jobs_;     // the host's, then the device's
   std::vector<TensorJob*> uneven_;  // those in which not every rank counts once
   std::vector<double> weights_;

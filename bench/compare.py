@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+import cluster
 from matplotlib.figure import Figure
 
 RUN_LIMIT_S = 1200
@@ -34,6 +35,7 @@ def settings(bench: Path, mpich: Path) -> dict[str, Setting]:
     two_hosts = str(Path(__file__).with_name("two_hosts.sh"))
     local = ["mpirun", "-n", "2", "--mca", "btl", "self,vader"]
     crowd = ["mpirun", "-n", str(4 * (os.cpu_count() or 1)), "--oversubscribe", "--bind-to", "none"]
+    tcp = ["--mca", "btl", "self,vader,tcp", *OWN]
     one_host = {
         "Open MPI": [*local, *OWN, str(bench)],
         "Open MPI, UCX": [*local, *UCX, str(bench)],
@@ -51,6 +53,16 @@ def settings(bench: Path, mpich: Path) -> dict[str, Setting]:
             {
                 "Open MPI": [two_hosts, "--mca", "btl", "self,tcp", *OWN, str(bench)],
                 "Open MPI, UCX": [two_hosts, *UCX, str(bench)],
+            },
+        ),
+        "cluster": Setting(
+            [str(bench.with_name("dictcomm_cluster_bench"))],
+            {
+                "Open MPI": tcp,
+                "Open MPI, HAN": [*tcp, "--mca", "coll_han_priority", "100"],
+                "Open MPI, tuned": [*tcp, "--mca", "coll_han_priority", "0"],
+                "Open MPI, UCX": UCX,
+                "Open MPI, UCC": UCC,
             },
         ),
         "crowded": Setting(
@@ -141,7 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="the build folder; results go to its compare/")
     parser.add_argument("--mpich", type=Path, required=True, help="MPICH's prefix")
-    parser.add_argument("tables", nargs="*", help="some of: workloads gloo tcp crowded sweep; all by default")
+    parser.add_argument("tables", nargs="*", help="some of: workloads gloo tcp cluster crowded sweep; all by default")
     arguments = parser.parse_args()
     known = settings(arguments.build / "bin/dictcomm_bench", arguments.mpich)
     if unknown := set(arguments.tables) - set(known):
@@ -150,13 +162,14 @@ def main() -> None:
     folder.mkdir(exist_ok=True)
     for table in arguments.tables or known:
         print(f"\n## {table}\n", flush=True)
-        if table == "tcp" and os.geteuid() != 0:
+        if table in ["tcp", "cluster"] and os.geteuid() != 0:
             print("Skipped: only root can make the namespaces.")
             continue
-        runs = {
-            name: run(command + known[table].flags, folder / f"{table}-{name.split()[-1].lower()}")
-            for name, command in known[table].back_ends.items()
-        }
+        commands = {name: command + known[table].flags for name, command in known[table].back_ends.items()}
+        if table == "cluster":
+            cluster.print_table(commands, folder)
+            continue
+        runs = {name: run(command, folder / f"{table}-{name.split()[-1].lower()}") for name, command in commands.items()}
         print_table(runs)
         if table == "sweep":
             plot(runs, folder / "sizes.png")

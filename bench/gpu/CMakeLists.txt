@@ -9,7 +9,7 @@ add_executable(dictcomm_gpu_bench contenders.cpp main.cpp marks.cpp nccl.cpp rig
 target_include_directories(dictcomm_gpu_bench SYSTEM PRIVATE ${DICTCOMM_NCCL_INCLUDE_DIR})
 target_link_libraries(dictcomm_gpu_bench PRIVATE
   dictcomm_workloads dictcomm_serialization dictcomm_transports dictcomm_runtime
-  dictcomm_cuda_headers ${DICTCOMM_CUDART_LIBRARY})
+  dictcomm_cuda_headers nlohmann_json::nlohmann_json ${DICTCOMM_CUDART_LIBRARY})
 target_compile_options(dictcomm_gpu_bench PRIVATE ${DICTCOMM_COLD})  # the GPU does its work
 
 if(DICTCOMM_BUILD_TESTS)

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transports/cuda/queue.hpp"
+
 namespace dictcomm::bench {
 namespace {
 
@@ -151,9 +153,9 @@ class WithDictcomm final : public OnDevice {
     if (workload.kind == Kind::gather) {
       results_ = comm_.all_gather(input, {.stream = rig.stream});
     } else if (workload.kind == Kind::grads) {
-      comm_.all_reduce_in_place(input, {.stream = rig.stream});
+      comm_.all_reduce_in_place(input, {.stream = rig.stream, .stream_ordered = true});
     } else {
-      results_.push_back(comm_.all_reduce(input, {.stream = rig.stream}).values);
+      results_.push_back(comm_.all_reduce(input, {.stream = rig.stream, .stream_ordered = true}).values);
     }
     rig.finish();
   }
@@ -194,6 +196,64 @@ class BareNccl final : public OnDevice {
 
   const Nccl& nccl_;
   Buffer all_;
+  std::vector<Dict> results_;
+};
+
+class PackedNccl final : public OnDevice {
+ public:
+  PackedNccl(Rig& on, const GpuWorkload& work, const Nccl& nccl)
+      : OnDevice(on, work, kAllocatorAlignment, false),
+        nccl_(nccl),
+        flat_offsets_(offsets_of(workload, rig.rank, 1)),
+        flat_(device_buffer(extent)),
+        all_(device_buffer(workload.kind == Kind::gather ? extent * rig.size : 1)),
+        sizes_(device_buffer(sizeof(std::size_t) * (rig.size + 1))),
+        host_sizes_(pinned_buffer(sizeof(std::size_t) * rig.size)) {}
+
+  void call() override {
+    detail::Queue queue(detail::Gpu::open(Device::cuda(rig.device)), rig.stream);
+    for (std::size_t i = 0; i < layout.size(); ++i)
+      queue.move(memory.get() + offsets[i], flat_.get() + flat_offsets_[i], workload.bytes(layout[i]));
+    queue.flush();
+    if (workload.kind == Kind::gather) {
+      padded_ = exchange_sizes();
+      nccl_.all_gather(flat_.get(), all_.get(), padded_);
+    } else {
+      nccl_.all_reduce(flat_.get(), flat_offsets_.back(), workload.dtype(layout[0]));
+      for (std::size_t i = 0; i < layout.size(); ++i)
+        queue.move(flat_.get() + flat_offsets_[i], memory.get() + offsets[i], workload.bytes(layout[i]));
+    }
+    queue.drain();
+  }
+
+ private:
+  /// Gives the largest.
+  std::size_t exchange_sizes() {
+    const std::span sizes(reinterpret_cast<std::size_t*>(host_sizes_.get()), rig.size);
+    std::byte* const all = sizes_.get() + sizeof(std::size_t);
+    sizes[0] = flat_offsets_.back();
+    rig.copy(sizes_.get(), sizes.data(), sizeof(std::size_t));
+    nccl_.all_gather(sizes_.get(), all, sizeof(std::size_t));
+    rig.copy(sizes.data(), all, sizes.size_bytes());
+    rig.finish();
+    return aligned(std::ranges::max(sizes), sizeof(std::int64_t));
+  }
+
+  const std::vector<Dict>& results() override {
+    results_.clear();
+    if (workload.kind != Kind::gather) results_.push_back(input);
+    for (int rank = 0; workload.kind == Kind::gather && rank < rig.size; ++rank)
+      results_.push_back(views(rank, all_.get() + padded_ * rank, offsets_of(workload, rank, 1)));
+    return results_;
+  }
+
+  const Nccl& nccl_;
+  std::vector<std::size_t> flat_offsets_;
+  Buffer flat_;
+  Buffer all_;
+  Buffer sizes_;  // this rank's, and then all
+  Buffer host_sizes_;
+  std::size_t padded_ = 0;
   std::vector<Dict> results_;
 };
 
@@ -334,7 +394,8 @@ std::vector<GpuWorkload> gpu_workloads(int ranks) {
                                {"eval", Kind::gather, layouts_of_all(ranks, eval_layout)},
                                {"detections", Kind::gather, layouts_of_all(ranks, detections_layout)},
                                {"features", Kind::gather, layouts_of_all(ranks, features_layout)}};
-  for (const auto& [name, bytes] : {std::pair{"64KiB", 64 * kKiB}, {"1MiB", kMiB}, {"64MiB", 64 * kMiB}}) {
+  for (const auto& [name, bytes] :
+       {std::pair{"64KiB", 64 * kKiB}, {"1MiB", kMiB}, {"8MiB", 8 * kMiB}, {"64MiB", 64 * kMiB}}) {
     for (const std::size_t keys : {1, 160})
       all.push_back(
           {fmt::format("grads/{}/{}", name, keys), Kind::grads, std::vector(ranks, grads_layout(bytes, keys))});
@@ -347,6 +408,9 @@ ContenderPtr with_dictcomm(Rig& rig, const GpuWorkload& workload, Communicator& 
 }
 ContenderPtr with_bare_nccl(Rig& rig, const GpuWorkload& workload, const Nccl& nccl) {
   return std::make_unique<BareNccl>(rig, workload, nccl);
+}
+ContenderPtr with_packed_nccl(Rig& rig, const GpuWorkload& workload, const Nccl& nccl) {
+  return std::make_unique<PackedNccl>(rig, workload, nccl);
 }
 ContenderPtr with_padded_nccl(Rig& rig, const GpuWorkload& workload, const Nccl& nccl) {
   return std::make_unique<PaddedNccl>(rig, workload, nccl);

@@ -1,5 +1,5 @@
 #pragma once
-// The workloads on device tensors, and the three ways of doing them. A call returns with its result complete.
+// The workloads on device tensors, and the four ways of doing them. A call returns with its result complete.
 #include <string>
 #include <vector>
 
@@ -26,6 +26,9 @@ std::vector<GpuWorkload> gpu_workloads(int ranks);
 ContenderPtr with_dictcomm(Rig& rig, const GpuWorkload& workload, Communicator& comm);
 /// One call on flat, preallocated buffers. No keys travel, and all sizes are known beforehand.
 ContenderPtr with_bare_nccl(Rig& rig, const GpuWorkload& workload, const Nccl& nccl);
+/// One kernel packs the tensors into a flat buffer, as torch.cat would. A reduction is unpacked by another. A gather
+/// first exchanges the sizes, pads to the largest, and leaves views.
+ContenderPtr with_packed_nccl(Rig& rig, const GpuWorkload& workload, const Nccl& nccl);
 /// Serializes on the host, gathers the sizes, pads, gathers, and decodes. Not for `grads`.
 ContenderPtr with_padded_nccl(Rig& rig, const GpuWorkload& workload, const Nccl& nccl);
 

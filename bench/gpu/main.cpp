@@ -6,7 +6,9 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <string_view>
 
@@ -45,6 +47,11 @@ class Benchmark {
     return wrong_ == 0 && failures_ == 0;
   }
 
+  void write(const std::string& path) const {
+    if (!(std::ofstream(path) << results_.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl))
+      throw std::runtime_error("cannot write " + path);
+  }
+
  private:
   void choose_device(int devices) {
     rig_.rank = control_.rank();
@@ -60,6 +67,10 @@ class Benchmark {
     const std::string mine = fmt::format("rank {}: cuda:{}, {}", rig_.rank, rig_.device, std::string_view(gpu.name));
     for (const std::string& line : share_text(control_, mine)) rig_.say(line);
     if (rig_.shares_gpu) rig_.say(kNoComparison);
+    results_ = {{"gpu", std::string(gpu.name)},
+                {"ranks", rig_.size},
+                {"shares_gpu", rig_.shares_gpu},
+                {"rows", nlohmann::json::array()}};
   }
 
   /// A part has communicators of its own, so the ranks are in step again after one has failed.
@@ -109,23 +120,40 @@ class Benchmark {
     print_heading();
     for (const GpuWorkload& workload : workloads_) {
       row(comm, workload, "bare", with_bare_nccl(rig_, workload, nccl));
+      row(comm, workload, "packed", with_packed_nccl(rig_, workload, nccl));
       if (workload.kind != GpuWorkload::Kind::grads)
         row(comm, workload, "padded", with_padded_nccl(rig_, workload, nccl));
     }
     nccl.close();
   }
 
+  static constexpr auto kColumns = "  {:<16}{:<7}{:>11}{:>10}{:>7}{:>6}{:>12}{:>14}{:>14}{:>8}{:>7}";
+
   void print_heading() const {
-    rig_.say(fmt::format("  {:<16}{:<7}{:>11}{:>12}{:>14}{:>14}{:>8}{:>7}", "workload", "peer", "size (B)", "time (us)",
+    rig_.say(fmt::format(kColumns, "workload", "peer", "size (B)", "count", "type", "redop", "time (us)",
                          "algbw (GB/s)", "busbw (GB/s)", "#wrong", "calls"));
   }
 
   void row(Communicator& comm, const GpuWorkload& workload, const std::string& peer, const ContenderPtr& contender) {
     const Timing timing = take_turns(rig_, comm, {contender.get()}, kRowSeconds)[0];
+    const bool gathers = workload.kind == GpuWorkload::Kind::gather;
     const double algbw = static_cast<double>(workload.size()) / timing.seconds / 1e9;
-    const double busbw = algbw * (workload.kind == GpuWorkload::Kind::gather ? 1 : 2) * (rig_.size - 1) / rig_.size;
-    rig_.say(fmt::format("  {:<16}{:<7}{:>11}{:>12.1f}{:>14.3f}{:>14.3f}{:>8}{:>7}", workload.name, peer,
-                         workload.size(), timing.seconds * 1e6, algbw, busbw, timing.wrong, timing.calls));
+    const double busbw = algbw * (gathers ? 1 : 2) * (rig_.size - 1) / rig_.size;
+    const std::size_t count =
+        workload.size() / (gathers ? rig_.size : item_size(workload.dtype(workload.layouts[0][0])));
+    rig_.say(fmt::format(kColumns, workload.name, peer, workload.size(), count,
+                         gathers                 ? "uint8"
+                         : workload.has_losses() ? "double"
+                                                 : "float",
+                         gathers ? "none" : "sum", fmt::format("{:.1f}", timing.seconds * 1e6),
+                         fmt::format("{:.3f}", algbw), fmt::format("{:.3f}", busbw), timing.wrong, timing.calls));
+    results_["rows"].push_back({{"workload", workload.name},
+                                {"peer", peer},
+                                {"size", workload.size()},
+                                {"time_us", timing.seconds * 1e6},
+                                {"algbw", algbw},
+                                {"busbw", busbw},
+                                {"wrong", timing.wrong}});
     wrong_ += timing.wrong;
     seconds_[{workload.name, peer}] = timing.seconds;
   }
@@ -162,11 +190,12 @@ class Benchmark {
   Rig rig_;
   std::vector<GpuWorkload> workloads_;
   std::map<std::pair<std::string, std::string>, double> seconds_;  // by workload and peer
+  nlohmann::json results_;
   std::int64_t wrong_ = 0;
   int failures_ = 0;
 };
 
-int run() {
+int run(const std::string& json) {
   Communicator control = Communicator::connect({.timeout = kPartLimit});
   int devices = 0;
   const cudaError_t status = cudaGetDeviceCount(&devices);
@@ -182,6 +211,7 @@ int run() {
   alarm(kPartLimit.count());
   Benchmark benchmark(control);
   const int code = benchmark.run(devices) ? 0 : 1;
+  if (control.rank() == 0 && !json.empty()) benchmark.write(json);
   control.barrier();  // a launcher stops rank 0 once another has failed, and it has yet to print
   if (Nccl::has_stalled()) std::_Exit(code);
   return code;
@@ -190,10 +220,11 @@ int run() {
 }  // namespace
 }  // namespace dictcomm::bench
 
-int main(int argc, char** /*argv*/) {
+int main(int argc, char** argv) {
   try {
-    if (argc > 1) throw std::runtime_error("it takes no arguments: dictcomm run -n 2 dictcomm_gpu_bench");
-    return dictcomm::bench::run();
+    if (argc != 1 && (argc != 3 || argv[1] != std::string_view("--json")))
+      throw std::runtime_error("usage: dictcomm run -n 2 dictcomm_gpu_bench [--json FILE]");
+    return dictcomm::bench::run(argc == 3 ? argv[2] : "");
   } catch (const std::exception& error) {
     fmt::print(stderr, "dictcomm_gpu_bench: {}\n", error.what());
     return 1;

@@ -128,7 +128,7 @@ for stage in "${stages[@]}"; do
     bench)
       find_nccl
       echo "NCCL: ${DICTCOMM_NCCL_LIBRARY:-not found}" | tee -a "$log"
-      NCCL_DEBUG=${NCCL_DEBUG:-WARN} step bench 150 dictcomm run -n 2 dictcomm_gpu_bench
+      NCCL_DEBUG=${NCCL_DEBUG:-WARN} step bench 150 dictcomm run -n 2 dictcomm_gpu_bench --json "$logs/bench.json"
       ;;
     sanitizer)
       # UCX learns what a pointer is from calls that fail, so API errors are no sign of a fault.

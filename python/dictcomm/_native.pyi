@@ -24,6 +24,7 @@ class _ReduceOptions(_CallOptions, total=False):
     missing: Missing | None
     non_finite: NonFinite
     rules: Mapping[Any, Op | Rule] | None
+    stream_ordered: bool
 
 class Contributions:
     def count(self, path: Path) -> int: ...

@@ -87,12 +87,14 @@ template <class Result>
 void def_reduce(nb::class_<Session>& type, const char* name, Result (*call)(Session&, Any, ReduceOptions),
                 const char* doc) {
   const auto function = [call](Session& self, Any value, Any op, Any weight, Any missing, Any non_finite, Any rules,
-                               Any label, Any timeout, Any refusal) {
-    return call(self, value,
-                options_of({label, timeout, refusal}, ReduceKeywords{op, weight, missing, non_finite, rules}));
+                               Any stream_ordered, Any label, Any timeout, Any refusal) {
+    return call(
+        self, value,
+        options_of({label, timeout, refusal}, ReduceKeywords{op, weight, missing, non_finite, rules, stream_ordered}));
   };
   def_call(type, name, doc, function, "value"_a.none(), nb::kw_only(), "op"_a.none() = "sum", "weight"_a.none() = 1.0,
-           "missing"_a = nb::none(), "non_finite"_a.none() = "propagate", "rules"_a = nb::none());
+           "missing"_a = nb::none(), "non_finite"_a.none() = "propagate", "rules"_a = nb::none(),
+           "stream_ordered"_a.none() = false);
 }
 
 /// For a call that moves whole values. `arguments` name those of `call` after its Sending.

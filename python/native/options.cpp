@@ -219,6 +219,8 @@ ReduceOptions options_of(const CallKeywords& call, const ReduceKeywords& reduce)
     options.op = op_of(reduce.op);
     options.weight = number("weight", reduce.weight);
     if (!reduce.rules.is_none()) options.rules = rules_of(reduce.rules);
+    if (!PyBool_Check(reduce.stream_ordered.ptr())) refuse("stream_ordered", reduce.stream_ordered, "True or False");
+    options.stream_ordered = reduce.stream_ordered.is(Py_True);
   });
 }
 

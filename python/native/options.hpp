@@ -15,7 +15,7 @@ struct CallKeywords {
   nb::handle label, timeout, refusal;
 };
 struct ReduceKeywords {
-  nb::handle op, weight, missing, non_finite, rules;
+  nb::handle op, weight, missing, non_finite, rules, stream_ordered;
 };
 
 /// The options of a call that moves whole values.

@@ -50,10 +50,11 @@ inline std::function<std::string()> program(const Words& command, const Variable
 }
 
 /// Runs a function in a process and session of its own, and collects its stdout, its stderr and what it returns.
-/// Each wait throws after a minute.
+/// Its waits throw once it is older than `patience`.
 class Child {
  public:
-  explicit Child(const std::function<std::string()>& body) {
+  explicit Child(const std::function<std::string()>& body, std::chrono::minutes patience = std::chrono::minutes(1))
+      : deadline_(std::chrono::steady_clock::now() + patience) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0) throw std::runtime_error("pipe failed");
     pipe_.reset(ends[0]);
@@ -131,7 +132,7 @@ class Child {
     return count > 0;
   }
 
-  std::chrono::steady_clock::time_point deadline_ = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  std::chrono::steady_clock::time_point deadline_;
   detail::FileDescriptor pipe_;
   std::string output_;
   pid_t pid_ = 0;

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
+#include <sys/resource.h>
 
 #include <deque>
 #include <fstream>
@@ -13,6 +14,8 @@
 
 #include "tests/bootstrap/child.hpp"
 #include "tests/support/stopwatch.hpp"
+#include "transports/bootstrap/seating.hpp"
+#include "transports/bootstrap/table.hpp"
 
 namespace dictcomm::detail::rendezvous {
 namespace {
@@ -208,7 +211,7 @@ TEST_P(Rendezvous, SurvivesStrayAndSilentConnections) {
   const std::pair<Bytes, const char*> unwelcome[] = {
       {Bytes(100, std::byte{'G'}), "does not speak"},
       {of_version_99(Hello{1, 2, 1, "ours"}), "version 99"},
-      {encode_message(Parts{}), "did not begin with a greeting"},
+      {encode_message(Part{}), "did not begin with a greeting"},
       {encode_message(Hello{1, 2, 1, std::string(2000, 't')}), "over the limit"},
       {encode_message(Hello{0, 2, 1, "ours"}), "already joined as rank 0"},
       {encode_message(Hello{2, 2, 1, "ours"}), "no rank 2"}};
@@ -237,7 +240,7 @@ TEST_P(Rendezvous, RefusesADuplicateRankAndKeepsTheFirst) {
   EXPECT_CONTAINS(Child(rank(1, 3)).output(), "another process has already joined as rank 1");
   EXPECT_CONTAINS(Child(rank(0, 3)).output(), "bootstrap [0] rank 0 cannot listen on " + site().text());
   const Child last(rank(2, 3));
-  EXPECT_TRUE(std::holds_alternative<Parts>(next_message(first)));
+  EXPECT_TRUE(std::holds_alternative<Part>(next_message(first)));
 }
 
 TEST_P(Rendezvous, EveryRankLearnsWhoNeverArrivedWhenTheFirstRunsOutOfTime) {
@@ -280,6 +283,93 @@ TEST_P(Rendezvous, SurvivorsNameARankThatDiesDuringStartUp) {
   }
 }
 
+// In a world of this size, ranks hang three deep below rank 0.
+constexpr int kDeepWorld = 80;
+
+TEST_P(Rendezvous, ALargeWorldNeedsFewDescriptors) {
+  expect_job(300, [&](int number) {
+    return [&, number] {
+      close_range(3, ~0U, 0);
+      const rlimit few{160, 160};
+      return setrlimit(RLIMIT_NOFILE, &few) == 0 ? rank(number, 300)() : "no limit";
+    };
+  });
+}
+
+TEST_P(Rendezvous, AllOfATreeNameARankThatDiesWhereverItHangs) {
+  for (const int victim : {0, 1, 12, kDeepWorld - 1}) {
+    std::deque<Child> ranks;
+    for (int number = 0; number < kDeepWorld; ++number) {
+      ranks.emplace_back(rank_process([&] {
+        const auto peers = meet(site().config(number, kDeepWorld));
+        check_gather(*peers, 0);
+        if (number == victim) raise(SIGKILL);
+        check_gather(*peers, 1);
+        return "gathered";
+      }));
+    }
+    for (int number = 0; number < kDeepWorld; ++number) {
+      if (number == victim) continue;
+      EXPECT_CONTAINS(ranks[number].output(), fmt::format("bootstrap [{0}] rank {0} ", victim));
+      EXPECT_CONTAINS(ranks[number].output(), "left during start-up");
+    }
+  }
+}
+
+TEST_P(Rendezvous, AllOfATreeLearnWhoNeverArrivedOrFellSilent) {
+  constexpr int kOdd = 5;
+  for (const bool arrives : {false, true}) {
+    std::deque<Child> ranks;
+    for (int number = 0; number < kDeepWorld; ++number) {
+      ranks.emplace_back(rank_process([&] {
+        if (number == kOdd && !arrives) pause();
+        const auto peers = meet(site().config(number, kDeepWorld, number == 0 ? 1500ms : 30s));
+        if (number == kOdd) pause();
+        check_gather(*peers, 0);
+        return "gathered";
+      }));
+    }
+    EXPECT_CONTAINS(ranks[0].output(), arrives ? "bootstrap [5] rank 5 arrived, but then fell silent"
+                                               : "bootstrap [5] rank 5 never arrived");
+    if (arrives) kill(ranks[kOdd].pid(), SIGKILL);  // its children hear nothing through it
+    for (int number = 1; number < kDeepWorld; ++number) {
+      if (number != kOdd) {
+        EXPECT_CONTAINS(ranks[number].output(), "bootstrap [5] rank 5 ");
+      }
+    }
+  }
+}
+
+TEST(Seating, EachHostIsEnteredOnceAndNoRankHasManyChildren) {
+  constexpr int kSize = 4096, kHosts = 128;
+  const Contact contact{{}, {resolve({"name"})[0], numeric_address("10.0.0.1")}};
+  Seating seating(0);
+  std::vector<int> children(kSize), depths(kSize), entries(kHosts);
+  for (int rank = 1; rank < kSize; ++rank) {
+    const auto [parent, its] = seating.seat(rank, rank % kHosts, contact);
+    ASSERT_LT(parent, rank);
+    const bool crosses = parent % kHosts != rank % kHosts;
+    EXPECT_LE(entries[rank % kHosts] += crosses ? 1 : 0, 1);
+    EXPECT_LE(++children[parent], 2 * kMostChildren);
+    EXPECT_LE(depths[rank] = depths[parent] + 1, 5);
+    if (parent != 0) {
+      EXPECT_EQ(its.addresses, std::vector{contact.addresses[crosses ? 1 : 0]});
+    }
+  }
+}
+
+TEST(Table, RowsThatAreAlikeTakeLittleRoom) {
+  std::vector rows(1000, part_of(60, 0, 5));
+  for (std::size_t i = 0; i < rows.size(); ++i) rows[i][100] = static_cast<std::byte>(i);
+  rows[500].clear();
+  rows[700].resize(2 * kMostRepeatedBytes);
+  const Bytes packed = pack_table(rows);
+  EXPECT_EQ(unpack_table(packed, rows.size()), rows);
+  EXPECT_LT(packed.size(), 20 * rows.size());
+  EXPECT_THROW(unpack_table(packed, rows.size() - 1), Error);
+  EXPECT_THROW(unpack_table(packed, rows.size() + 1), Error);
+}
+
 TEST_P(Rendezvous, ARankThatLeavesEndsTheWaitForOthers) {
   Child hub(rank(0, 3, 1h));
   join_as(site(), 1, 3);
@@ -300,7 +390,7 @@ TEST_P(Rendezvous, ARankCopesWithWhateverListensInRankZerosPlace) {
   const Socket listener = Socket::listen(site().address());
   const std::pair<Bytes, const char*> answers[] = {{Bytes(20, std::byte{'H'}), "does not speak"},
                                                    {of_version_99(Failure{}), "version 99"},
-                                                   {encode_message(Parts{}), "out of turn"}};
+                                                   {encode_message(Part{}), "out of turn"}};
   for (const auto& [bytes, reason] : answers) {
     Child spoke(rank(1, 2));
     answer_call(listener);  // hanging up without an answer makes it call again
@@ -392,7 +482,7 @@ TEST(Meeting, ASecondJobWithTheSameMasterPortIsRefused) {
   const Site site("127.0.0.1");
   Child hub(rank_of_master(site.port(), 0));
   Socket link = site.call();
-  link.send(encode_message(Parts{}), soon());
+  link.send(encode_message(Part{}), soon());
   next_message(link);  // so it holds all its ports
   EXPECT_CONTAINS(Child(rank_of_master(site.port(), 0)).output(), "rank 0 cannot listen on " + site.text());
   EXPECT_EQ(Child(rank_of_master(site.port(), 1)).output(), "1/2");

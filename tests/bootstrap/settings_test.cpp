@@ -275,14 +275,15 @@ Bytes to_bytes(std::string_view text) {
 }
 
 std::vector<rendezvous::Message> samples() {
-  return {rendezvous::Hello{3, 70000, 1ULL << 40, "secret"}, rendezvous::Admitted{}, rendezvous::Parts{},
-          rendezvous::Parts{{to_bytes("ab"), {}, to_bytes("c")}}, rendezvous::Failure{{1, 300}, "why"}};
+  return {rendezvous::Hello{3, 70000, 1ULL << 40, "secret"}, rendezvous::Admitted{7, to_bytes("there")},
+          rendezvous::Part{}, rendezvous::Part{2, to_bytes("ab")}, rendezvous::Failure{{1, 300}, "why"}};
 }
 
 TEST(RendezvousMessages, HaveAFixedLayout) {
   using namespace std::string_view_literals;
-  EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t", 259}),
-            to_bytes("DCRV\5\0\0\0\x1b\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"sv));
+  EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t", 259, 7, to_bytes("c")}),
+            to_bytes("DCRV\6\0\0\0\x2c\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"
+                     "\7\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0c"sv));
 }
 
 TEST(RendezvousMessages, AreParsedOnlyWhenWholeAndLeaveWhatFollows) {
@@ -320,7 +321,7 @@ TEST(RendezvousMessages, DamageGivesAnErrorOrAMessageThatMeansThoseBytes) {
     }
   }
   EXPECT_GT(refused, 0);
-  const Bytes header = to_bytes(std::string_view("DCRV\5\0\2\0\0\0\0\0\0\1\0\0", 16));
+  const Bytes header = to_bytes(std::string_view("DCRV\6\0\2\0\0\0\0\0\0\1\0\0", 16));
   ByteView rest = header;
   EXPECT_CONTAINS(error_of(Errc::bootstrap, [&] { rendezvous::take_envelope(rest, 100); }), "over the limit of 100");
 }

@@ -18,7 +18,8 @@ class Doctor : public ::testing::Test {
                               .gpu_id = std::to_string(rank % 2),
                               .ucx_carries_cuda = true,
                               .iommu = rank < 2 ? "7 groups" : "9 groups",
-                              .shm_free_bytes = 1 << 30});
+                              .shm_free_bytes = 1 << 30,
+                              .host_number = rank / 2});
     }
     report.pairs = {{0, 1, "sysv+tcp", Measurement(), Verdict::direct, "direct", Measurement()},
                     {0, 2, "tcp", Measurement(), Verdict::direct, "direct", Measurement()}};
@@ -38,6 +39,12 @@ class Doctor : public ::testing::Test {
 TEST_F(Doctor, ASoundJobGetsNoAdvice) {
   EXPECT_TRUE(advise(report).empty());
   EXPECT_CONTAINS(as_text(report, {}), "No fault found");
+}
+
+TEST_F(Doctor, HostsAreListedAndScatteredOnesGetAdvice) {
+  EXPECT_CONTAINS(as_text(report, {}), "host 0: a, ranks 0-1\nhost 1: b, rank 2\n");
+  std::swap(report.ranks[1], report.ranks[2]);
+  only_advice("scattered_ranks", {0, 2});
 }
 
 TEST_F(Doctor, AFaultyLinkPointsToTheIommuOfItsHosts) {

@@ -4,8 +4,8 @@ endif()
 
 # Every rank runs the whole of this program. By hand: dictcomm run -n 2 dictcomm_device_tests
 add_executable(dictcomm_device_tests
-  collectives_test.cpp device_world.cpp faults_test.cpp memory_test.cpp neighbour_test.cpp paths_test.cpp
-  tensors_test.cpp)
+  collectives_test.cpp costs_test.cpp device_world.cpp faults_test.cpp memory_test.cpp neighbour_test.cpp
+  paths_test.cpp tensors_test.cpp)
 target_link_libraries(dictcomm_device_tests PRIVATE dictcomm_serialization dictcomm_transports dictcomm_runtime
   dictcomm_cuda_headers dictcomm_test_world)
 add_dependencies(dictcomm_device_tests dictcomm_cli dictcomm_stand_in)
@@ -33,6 +33,12 @@ foreach(ranks 1 2 3)
   add_device_test(cuda.${ranks} cuda ${ranks} *)
 endforeach()
 set_property(TEST Device.stand_in.3 APPEND PROPERTY LABELS long)
+# Hosts that differ in name alone, so that device data takes the steps between hosts, over the same links.
+add_test(NAME Device.stand_in.hosts COMMAND dictcomm_cli run -n 4 -- ${PROJECT_SOURCE_DIR}/tests/hosts/named.sh 0,0,0,1
+  $<TARGET_FILE:dictcomm_device_tests> --gtest_brief=1 --gtest_filter=Routes*/Direct:Routes*/Tcp)
+set_tests_properties(Device.stand_in.hosts PROPERTIES LABELS "device;long" PROCESSORS 4 TIMEOUT 300
+  ENVIRONMENT "DICTCOMM_TEST_DEVICE=stand-in;${environment}" ENVIRONMENT_MODIFICATION ${DICTCOMM_ON_STAND_IN}
+  SKIP_REGULAR_EXPRESSION "cannot make namespaces")
 # A driver with no memory pools, and no event for a whole context.
 add_device_test(stand_in.old_driver stand-in 2
   DeviceTensor.*:DeviceStreams.*:Neighbour.*:Results.*:*AnotherStream*/Direct-*ACaptureOnAnother*

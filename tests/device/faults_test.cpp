@@ -94,6 +94,52 @@ constexpr Scenario kScenarios[] = {
     {"LaterStale", {Kind::stale}, kInFlight, Scenario::in_gather}};
 INSTANTIATE_TEST_SUITE_P(Faults, EveryFault, testing::ValuesIn(kScenarios), testing::PrintToStringParamName());
 
+TEST_F(FaultyLink, OneThatStrikesOnlyKernelsEndsTheirReadsWithOneWarning) {
+  for (const Kind kind : {Kind::zeros, Kind::garbage, Kind::one_bit, Kind::stale, Kind::nothing}) {
+    for (const bool later : {false, true}) {
+      if (later && kind == Kind::nothing) continue;  // see below
+      SCOPED_TRACE(testing::Message() << static_cast<int>(kind) << (later ? ", later" : ""));
+      break_link({});
+      Group group(kVariables, {.device_timeout = patience(kind)});
+      if (later) expect_reduce_right(group.comm);
+      EXPECT_TRUE(!later || path_to_next(group.comm).ends_with("peer reads)"));
+      break_link({.kind = kind, .from = 1, .spares_copies = true});
+      test::expect_reduce_right(group.comm, 700'000);  // in several slabs
+      const std::int64_t spoiled = counts().spoiled_copies;
+      expect_reduce_right(group.comm);
+      EXPECT_EQ(counts().spoiled_copies, spoiled);
+      const std::string path = path_to_next(group.comm);
+      EXPECT_TRUE(path.starts_with("direct") && !path.ends_with("peer reads)")) << path;
+      EXPECT_EQ(group.warnings.size(), rank() == 0 ? 1U : 0U);
+      for (const std::string& warning : group.warnings) EXPECT_TRUE(warning.starts_with("kernels cannot")) << warning;
+      break_link({});
+    }
+  }
+}
+
+// In place, the inputs are partly gone by then.
+TEST_F(FaultyLink, ResultsThatAreDamagedOnTheirWayBackAreSentAgain) {
+  Group group(kVariables);
+  Dict dict{{"x", on_device(ramp(payload_count(), rank()))}};
+  expect_reduce_right(group.comm);
+  const std::int64_t spoiled = counts().spoiled_copies;
+  break_link({.kind = Kind::garbage, .spared_launches = 1});
+  EXPECT_TRUE(group.comm.all_reduce_in_place(dict).non_finite_ranks("x").empty());
+  EXPECT_ON_DEVICE(dict["x"], ramp_sum(payload_count()));
+  EXPECT_GT(counts().spoiled_copies, spoiled);
+}
+
+TEST_F(FaultyLink, AKernelThatGetsNothingInMidCallIsADeviceError) {
+  Group group(kVariables, {.device_timeout = patience(Kind::nothing)});
+  expect_reduce_right(group.comm);
+  const detail::DeviceStream stream(api());
+  const Dict dict{{"x", on_device(ramp(payload_count(), rank()))}};
+  break_link({Kind::nothing, 0, 1});
+  EXPECT_ERROR(group.comm.all_reduce(dict, {.stream = stream.get()}), Errc::device, "never finished on rank 1");
+  break_link({});
+  detail::wait_outside_call(api().end_of(stream.get()));
+}
+
 TEST_F(FaultyLink, ASecondFaultGivesNoSecondWarning) {
   Group group(kVariables, {.device_path = DevicePath::automatic});
   break_link({Kind::zeros, 1, 0});

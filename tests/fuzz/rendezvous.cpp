@@ -6,6 +6,7 @@
 #include "tests/fuzz/targets.hpp"
 #include "transports/bootstrap/address.hpp"
 #include "transports/bootstrap/messages.hpp"
+#include "transports/bootstrap/table.hpp"
 #include "transports/membership/messages.hpp"
 
 namespace dictcomm::fuzz {
@@ -14,9 +15,10 @@ namespace {
 namespace control = detail::control;
 namespace meeting = detail::rendezvous;
 
-enum class Mode : std::uint8_t { meeting, control, meeting_point, setting };
+enum class Mode : std::uint8_t { meeting, control, meeting_point, setting, table };
 
 constexpr int kWorldSize = 300;
+constexpr int kTableRows = 3;
 constexpr const char* kVariables[] = {"DICTCOMM_TIMEOUT", "DICTCOMM_MAX_BYTES",   "DICTCOMM_MAX_DEPTH",
                                       "DICTCOMM_DEVICE",  "DICTCOMM_DEVICE_PATH", "DICTCOMM_CHUNK_BYTES"};
 
@@ -45,6 +47,11 @@ void read_control(ByteView bytes) {
   }
 }
 
+void read_table(ByteView bytes) {
+  const std::vector<Bytes> rows = meeting::unpack_table(bytes, kTableRows);
+  require(meeting::unpack_table(meeting::pack_table(rows), kTableRows) == rows, "a round trip changed a table");
+}
+
 void read_meeting_point(std::string_view text) {
   const auto point = detail::parse_meeting_point(text);
   if (!point) return;
@@ -67,7 +74,7 @@ void read_setting(ByteReader reader) {
 
 void run(ByteView input) {
   ByteReader reader(input);
-  switch (reader.get_enum(Mode::setting)) {
+  switch (reader.get_enum(Mode::table)) {
     case Mode::meeting:
       return read_meeting(reader.rest());
     case Mode::control:
@@ -76,6 +83,8 @@ void run(ByteView input) {
       return read_meeting_point(detail::text_of(reader.rest()));
     case Mode::setting:
       return read_setting(reader);
+    case Mode::table:
+      return read_table(reader.rest());
   }
 }
 
@@ -84,7 +93,7 @@ std::vector<Bytes> seeds() {
   const auto add = [&all](Mode mode, ByteView bytes) { all.push_back(seed(static_cast<unsigned>(mode), bytes)); };
   for (const meeting::Message& message :
        std::vector<meeting::Message>{meeting::Hello{1, 4, 5000, "token"}, meeting::Admitted{},
-                                     meeting::Parts{{Bytes(3), Bytes()}}, meeting::Failure{{1, 2}, "never came"}}) {
+                                     meeting::Part{2, Bytes(3)}, meeting::Failure{{1, 2}, "never came"}}) {
     add(Mode::meeting, encode_message(message));
   }
   for (const control::Message& message : std::vector<control::Message>{
@@ -95,6 +104,7 @@ std::vector<Bytes> seeds() {
     add(Mode::control, encoded(message));
   }
   for (const char* text : {"host:29500", " [::1]:29500 ", "@name"}) add(Mode::meeting_point, detail::bytes_of(text));
+  add(Mode::table, meeting::pack_table(std::array{Bytes(9), Bytes(12), Bytes(2, std::byte{1})}));
   unsigned variable = 0;
   for (const char* text : {"1.5 Hours", "1GiB", "1e3", "0", "Staged", " 64 kb "})
     add(Mode::setting, seed(variable++, detail::bytes_of(text)));

@@ -34,9 +34,9 @@ void read_cards(ByteReader reader) {
 }
 
 void read_contact(ByteView bytes) {
-  const control::Contact contact = control::read_contact(bytes);
+  const detail::Contact contact = detail::read_contact(bytes);
   const Bytes written = write_contact(contact);
-  require(write_contact(control::read_contact(written)) == written, "a round trip changed a contact");
+  require(write_contact(detail::read_contact(written)) == written, "a round trip changed a contact");
   for (const detail::SocketAddress& address : contact.addresses) {
     require(!address.text().starts_with("?:?"), "an address cannot be dialled");
   }
@@ -99,7 +99,7 @@ std::vector<Bytes> seeds() {
   for (int rank = 0; rank < 3; ++rank) cards.put_block(write_card(card));
   add(Mode::cards, cards.view());
 
-  control::Contact contact{{1, 2}, {}};
+  detail::Contact contact{{1, 2}, {}};
   for (const detail::MeetingPoint& point : {detail::MeetingPoint{"name"}, {"127.0.0.1", 5}, {"::1", 5}}) {
     contact.addresses.push_back(resolve(point).front());
   }

@@ -153,6 +153,25 @@ TEST_F(Hosts, UnderDictcommRunWithRankZeroLast) {
   }
 }
 
+TEST_F(Hosts, TheDoctorShowsThemAndTheRouteOfEachPair) {
+  std::deque<Child> nodes;
+  for (const int node : {0, 1}) {
+    nodes.emplace_back(
+        host(node).runs(program({CLI_PATH, "run", "-n", "2", "--nodes", "2", "--node-rank", std::to_string(node),
+                                 "--rendezvous", "host0:29600", CLI_PATH, "doctor"},
+                                {{"DICTCOMM_TOKEN", "secret"}})));
+  }
+  const std::string& text = nodes[0].output();
+  EXPECT_CONTAINS(text, "host 0: host0, ranks 0-1\nhost 1: host1, ranks 2-3\n");
+  const auto count = [&text](const std::string& part) {
+    int found = 0;
+    for (std::size_t at = 0; (at = text.find(part, at + 1)) != std::string::npos;) ++found;
+    return found;
+  };
+  EXPECT_EQ(count("intact   shm    mapped"), 4) << text;
+  EXPECT_EQ(count("intact   ucp    tcp"), 8) << text;
+}
+
 TEST_F(Hosts, UnderMpirun) {
   std::string agent = "#!/bin/sh\ncase $1 in\n";
   for (int i = 0; i < Network::kHosts; ++i) agent += fmt::format("host{}) pid={};;\n", i, host(i).pid());

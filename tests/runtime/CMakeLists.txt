@@ -71,6 +71,20 @@ add_collective_test(shm 8 log_rounds)
 add_collective_test(shm 12 no_eager)
 add_collective_test(tcp 2 no_eager small_chunks)
 add_collective_test(tcp 3 log_rounds no_eager small_chunks small_table)
+# The ranks' hosts differ in name alone, so their messages still stay on loopback.
+function(add_hosts_test placement)
+  string(REPLACE "," ";" hosts ${placement})
+  list(LENGTH hosts ranks)
+  string(REPLACE "," "" name Collectives.hosts.${placement})
+  add_test(NAME ${name} COMMAND dictcomm_cli run -n ${ranks} -- ${PROJECT_SOURCE_DIR}/tests/hosts/named.sh ${placement}
+    $<TARGET_FILE:dictcomm_collective_tests> --gtest_brief=1 --gtest_filter=-Traffic.*)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${transport_shm};DICTCOMM_TIMEOUT=30s;${ARGN}" PROCESSORS ${ranks}
+    TIMEOUT 300 SKIP_REGULAR_EXPRESSION "cannot make namespaces")
+endfunction()
+add_hosts_test(0,0,1,1)
+add_hosts_test(0,1,0,0,2,1,1 ${variant_no_eager} DICTCOMM_CHUNK_BYTES=4096 DICTCOMM_MAPPED_RANKS=2)
+add_hosts_test(0,0,0,0,0 DICTCOMM_MAPPED_RANKS=3)
+set_tests_properties(Collectives.hosts.0100211 Collectives.hosts.00000 PROPERTIES LABELS long)
 set_tests_properties(Collectives.tcp.12 Collectives.shm.12.no_eager PROPERTIES LABELS long)
 
 foreach(ranks 2 9)  # nine are too many for a direct exchange

@@ -29,6 +29,7 @@ struct LinkFault {
   std::optional<int> to{};    ///< only what reaches this device
   std::size_t above = 0;      ///< only copies, or launches that read the peer, of more bytes
   bool spares_copies = false;
+  int spared_launches = 0;  ///< the next so many that read a peer
 };
 
 struct Settings {

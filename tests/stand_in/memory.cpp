@@ -207,7 +207,11 @@ bool open_accesses(int device, std::span<const Access> accesses) {
     require(access.is_read, "a kernel writes to another process's memory");
     remote_bytes[block] += access.size;
   }
-  const auto fault = [&](const Block* block) { return fault_of(device, block->device, remote_bytes.at(block)); };
+  int& spared = driver().settings.fault.spared_launches;
+  const bool is_spared = !remote_bytes.empty() && spared > 0 && spared-- > 0;
+  const auto fault = [&](const Block* block) {
+    return is_spared ? Fault::none : fault_of(device, block->device, remote_bytes.at(block));
+  };
   if (std::ranges::any_of(remote_bytes, [&](const auto& each) { return fault(each.first) == Fault::nothing; }))
     return false;
   for (const auto& [block, size] : remote_bytes) {

@@ -87,6 +87,19 @@ std::vector<Advice> advise(const Report& report) {
       "Ranks share a GPU and take turns on it, so the figures between them say nothing of a link between GPUs. Start "
       "one rank for each GPU, or check CUDA_VISIBLE_DEVICES and DICTCOMM_DEVICE.");
 
+  std::vector<int> scattered;
+  for (const std::vector<int>& ranks : report.hosts()) {
+    if (ranks.back() - ranks.front() >= std::ssize(ranks))
+      scattered.insert(scattered.end(), ranks.begin(), ranks.end());
+  }
+  std::ranges::sort(scattered);
+  add("scattered_ranks", scattered,
+      "The ranks of a host are not consecutive. A host can add up only neighbouring ranks' tensors before they cross "
+      "the "
+      "network, so large reductions send several times the bytes. Place ranks in blocks, as with mpirun --map-by slot "
+      "or "
+      "srun --distribution=block.");
+
   if (report.ranks.size() == 1) {
     add("one_rank", {0},
         "A world of one has no pairs to test. Run `dictcomm run -n 2 dictcomm doctor`, or start `dictcomm doctor` with "

@@ -32,6 +32,7 @@ void examine_ranks(Group& group, Devices& devices, Report& report) {
     ByteReader reader(theirs);
     RankFacts& facts = report.ranks.emplace_back();
     for (const auto text : kTexts) facts.*text = reader.get_text();
+    facts.host_number = group.hosts().of(static_cast<int>(report.ranks.size()) - 1);
     facts.pid = reader.get<int>();
     facts.ucx_carries_cuda = reader.get_enum(true);
     facts.shm_free_bytes = reader.get<std::uint64_t>();

@@ -36,7 +36,7 @@ Json json(const PairFacts& pair) {
             {"reason", reason(*pair.verdict)},
             {"description", pair.device_path}};
   }
-  return {{"from", pair.from},       {"to", pair.to},       {"transport", pair.transport},
+  return {{"from", pair.from},       {"to", pair.to},       {"route", pair.route()},      {"transport", pair.transport},
           {"host", json(pair.host)}, {"device_path", path}, {"device", json(pair.device)}};
 }
 
@@ -52,13 +52,14 @@ Json json(const std::vector<Item>& items) {
 }  // namespace
 
 std::string as_json(const Report& report, const std::vector<Advice>& advice) {
-  const Json document{{"healthy", report.is_healthy()},
-                      {"error", text_or_null(report.error)},
-                      {"message_bytes", report.message_bytes},
-                      {"probe_ms", report.probe_ms ? Json(rounded(*report.probe_ms)) : Json()},
-                      {"ranks", json(report.ranks)},
-                      {"pairs", json(report.pairs)},
-                      {"advice", json(advice)}};
+  Json hosts = Json::array();
+  for (const std::vector<int>& ranks : report.hosts())
+    hosts.push_back({{"name", report.ranks[ranks[0]].host}, {"ranks", ranks}});
+  const Json document{
+      {"healthy", report.is_healthy()},        {"error", text_or_null(report.error)},
+      {"message_bytes", report.message_bytes}, {"probe_ms", report.probe_ms ? Json(rounded(*report.probe_ms)) : Json()},
+      {"ranks", json(report.ranks)},           {"hosts", hosts},
+      {"pairs", json(report.pairs)},           {"advice", json(advice)}};
   return document.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 

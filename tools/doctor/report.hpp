@@ -22,6 +22,7 @@ struct RankFacts {
   bool ucx_carries_cuda = false;  ///< asked only where there is a GPU
   std::string iommu{};
   std::uint64_t shm_free_bytes = 0;
+  int host_number = 0;  ///< equal on the ranks that the collectives take for one host
 };
 
 struct Measurement {
@@ -40,6 +41,8 @@ struct PairFacts {
   std::string device_path{};
   std::optional<Measurement> device{};
 
+  /// Which way the router has chosen.
+  const char* route() const { return transport.starts_with("mapped") ? "shm" : "ucp"; }
   bool is_damaged() const { return (host && !host->intact) || (device && !device->intact); }
   bool has_faulty_link() const { return verdict && is_faulty(*verdict); }
 };
@@ -50,6 +53,16 @@ struct Report {
   std::size_t message_bytes = 0;  ///< of the messages that gave the bandwidths
   std::optional<double> probe_ms{};
   std::string error{};  ///< why the examination ended early
+
+  /// The ranks of each host.
+  std::vector<std::vector<int>> hosts() const {
+    std::vector<std::vector<int>> all;
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      all.resize(std::max<std::size_t>(all.size(), ranks[rank].host_number + 1));
+      all[ranks[rank].host_number].push_back(rank);
+    }
+    return all;
+  }
 
   bool is_healthy() const {
     return error.empty() && std::ranges::none_of(pairs, &PairFacts::is_damaged) &&

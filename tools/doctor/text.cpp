@@ -32,13 +32,14 @@ std::string pair_tables(const Report& report) {
   std::string host;
   std::string device;
   for (const PairFacts& pair : report.pairs) {
-    host += fmt::format("{:4} {:4} {}  {}\n", pair.from, pair.to, columns(pair.host), pair.transport);
+    host +=
+        fmt::format("{:4} {:4} {}  {:5}  {}\n", pair.from, pair.to, columns(pair.host), pair.route(), pair.transport);
     if (!pair.verdict) continue;
     device += fmt::format("{:4} {:4} {}  {}{}\n", pair.from, pair.to, columns(pair.device), pair.device_path,
                           pair.verdict == Verdict::direct ? fmt::format(": {}", reason(*pair.verdict)) : "");
   }
   if (host.empty()) return "";
-  return heading("Host memory", "transport") + host + (device.empty() ? "" : heading("Device memory", "path")) +
+  return heading("Host memory", "route  transport") + host + (device.empty() ? "" : heading("Device memory", "path")) +
          device + fmt::format("\nBandwidth is that of one message of {} KiB.\n", report.message_bytes >> 10) +
          (report.probe_ms ? fmt::format("The device probes took {:.1f} ms in all.\n", *report.probe_ms) : "");
 }
@@ -52,6 +53,9 @@ std::string as_text(const Report& report, const std::vector<Advice>& advice) {
     text += fmt::format("rank {}: {}, pid {}, {}\n", rank, facts.host, facts.pid,
                         facts.gpu.empty() ? "no GPU" : fmt::format("{} ({})", facts.gpu, facts.gpu_id));
   }
+  int number = 0;
+  for (const std::vector<int>& ranks : report.hosts())
+    text += fmt::format("host {}: {}, {}\n", number++, report.ranks[ranks[0]].host, rank_list(ranks));
   text += pair_tables(report);
   for (const Advice& item : advice) text += fmt::format("\nAdvice for {}: {}\n", rank_list(item.ranks), item.text);
   if (!text.empty()) text += '\n';

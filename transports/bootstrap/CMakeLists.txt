@@ -2,6 +2,7 @@ target_sources(dictcomm_transports PRIVATE
   address.cpp
   bootstrap.cpp
   card.cpp
+  contact.cpp
   host.cpp
   invitation.cpp
   launchers.cpp
@@ -9,8 +10,12 @@ target_sources(dictcomm_transports PRIVATE
   nesting.cpp
   pmi.cpp
   rendezvous_hub.cpp
+  rendezvous_listeners.cpp
+  rendezvous_node.cpp
   rendezvous_spoke.cpp
-  socket.cpp)
+  seating.cpp
+  socket.cpp
+  table.cpp)
 
 # Only the header is needed to build. The library is loaded by the jobs that use it.
 option(DICTCOMM_PMIX "Meet between hosts through PMIx, where pmix.h is found" ON)

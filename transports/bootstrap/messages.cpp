@@ -8,7 +8,7 @@ namespace {
 constexpr std::string_view kMagic = "DCRV";
 constexpr std::size_t kMarkBytes = 6;
 constexpr std::size_t kHeaderBytes = 16;
-constexpr std::size_t kLongestHello = kLongestToken + 64;
+constexpr std::size_t kLongestHello = kLongestToken + 128 + 40 * kMostAddresses;
 constexpr std::uint64_t kLongestBody = std::uint64_t{1} << 32;
 
 Bytes to_bytes(ByteView bytes) { return {bytes.begin(), bytes.end()}; }
@@ -28,15 +28,16 @@ int get_rank(ByteReader& in) {
 
 Message parse_body(std::uint16_t kind, ByteReader& in) {
   if (kind == 0) {
-    return Hello{get_rank(in), get_rank(in), in.get<std::uint64_t>(), std::string(text_of(get_field(in))),
-                 in.get<std::uint16_t>()};
+    return Hello{get_rank(in),
+                 get_rank(in),
+                 in.get<std::uint64_t>(),
+                 std::string(text_of(get_field(in))),
+                 in.get<std::uint16_t>(),
+                 in.get<std::uint64_t>(),
+                 to_bytes(get_field(in))};
   }
-  if (kind == 1) return Admitted{};
-  if (kind == 2) {
-    Parts message;
-    while (in.left() != 0) message.parts.push_back(to_bytes(get_field(in)));
-    return message;
-  }
+  if (kind == 1) return Admitted{get_rank(in), to_bytes(get_field(in))};
+  if (kind == 2) return Part{get_rank(in), to_bytes(get_field(in))};
   if (kind != 3) throw_corrupt("a message is of no known kind");
   Failure failure{.text = std::string(text_of(get_field(in)))};
   while (in.left() != 0) failure.ranks.push_back(get_rank(in));
@@ -82,8 +83,14 @@ Bytes encode_message(const Message& message) {
     body.put(hello->patience_ms);
     put_field(body, bytes_of(hello->token));
     body.put(hello->spare_for);
-  } else if (const auto* parts = std::get_if<Parts>(&message)) {
-    for (const Bytes& part : parts->parts) put_field(body, part);
+    body.put(hello->host);
+    put_field(body, hello->contact);
+  } else if (const auto* admitted = std::get_if<Admitted>(&message)) {
+    body.put(admitted->parent);
+    put_field(body, admitted->contact);
+  } else if (const auto* part = std::get_if<Part>(&message)) {
+    body.put(part->rank);
+    put_field(body, part->bytes);
   } else if (const auto* failure = std::get_if<Failure>(&message)) {
     put_field(body, bytes_of(failure->text));
     for (const int rank : failure->ranks) body.put(rank);

@@ -17,28 +17,37 @@ namespace dictcomm::detail::rendezvous {
 /// Of all that travels between ranks, and not of these messages alone.
 constexpr std::uint16_t kVersion = 6;
 constexpr std::size_t kLongestToken = 1024;
+/// In the contact of a Hello.
+constexpr std::size_t kMostAddresses = 16;
 
-/// A rank's first words to rank 0.
+/// A rank's first words to rank 0, and to its parent.
 struct Hello {
   int rank = 0;
   int size = 0;
   std::uint64_t patience_ms = 0;  // until the sender's deadline
   std::string token{};
   std::uint16_t spare_for = 0;  // when calling a spare port: the port that it stands in for
+  std::uint64_t host = 0;       // a hash of its network_identity()
+  Bytes contact{};              // where it takes children, if it does
 };
-/// Rank 0 has taken the sender of a Hello into the job.
-struct Admitted {};
-/// One part on the way to rank 0, and every rank's on the way back.
-struct Parts {
-  std::vector<Bytes> parts{};
+/// The sender of a Hello has been taken into the job. One that is given another parent says this to rank 0 in turn,
+/// once it has been admitted there.
+struct Admitted {
+  int parent = 0;
+  Bytes contact{};  // the parent's
 };
-/// Rank 0's last words: why it refuses the receiver, or why the job cannot start.
+/// One rank's part on the way to rank 0. On the way back it is rank 0's, and holds the packed table of all.
+struct Part {
+  int rank = 0;
+  Bytes bytes{};
+};
+/// Last words: why the receiver is refused, or why the job cannot start.
 struct Failure {
   std::vector<int> ranks{};
   std::string text{};
 };
 /// The position in this list is the kind on the wire.
-using Message = std::variant<Hello, Admitted, Parts, Failure>;
+using Message = std::variant<Hello, Admitted, Part, Failure>;
 
 /// Those first six bytes. Ranks that meet in another way send them alone, before anything else.
 Bytes version_mark();

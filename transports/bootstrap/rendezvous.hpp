@@ -1,11 +1,14 @@
-// The rendezvous is a star: rank 0 is the hub, and each other rank a spoke with one connection to it.
+// The rendezvous is a tree. Every rank calls rank 0, the hub, which keeps a few as its children and sends the others
+// on to a rank that came earlier. So no rank holds many connections, or sends a table to many ranks.
 //
-//   spoke: Hello        hub: Admitted, or Failure to that spoke alone
-//                       hub: stops listening once all are in, then sends empty Parts to each
-//   spoke: its Parts    hub: everybody's Parts                                  (once for each all_gather)
+//   spoke: Hello        hub: Admitted, with a parent; or Failure to that spoke alone
+//   spoke: the same with that parent, and then Admitted to the hub, which hangs up
+//                       hub: stops listening once all are in, and sends an empty Part down the tree
+//   spoke: its Part, which is passed up as it comes
+//                       hub: the table of all parts, down the tree                (once for each all_gather)
 //
 // No rank leaves a meeting before the hub has stopped listening, so a rank's next meeting at the same point can
-// only reach the hub's next listener. Where the job cannot start, the hub sends all spokes the same Failure.
+// only reach the hub's next listener. Where the job cannot start, one Failure goes along all links.
 #pragma once
 #include <chrono>
 #include <functional>
@@ -13,7 +16,9 @@
 #include <string>
 #include <vector>
 
+#include "base/hash.hpp"
 #include "transports/bootstrap/bootstrap.hpp"
+#include "transports/bootstrap/host.hpp"
 #include "transports/bootstrap/messages.hpp"
 #include "transports/bootstrap/socket.hpp"
 
@@ -39,6 +44,9 @@ struct Meeting {
   }
   /// What a Hello at this port says in `spare_for`.
   std::uint16_t spare_for(std::uint16_t port) const { return port == point.port ? 0 : point.port; }
+
+  /// What a Hello of this process says in `host`.
+  static std::uint64_t own_host() { return hash_bytes(bytes_of(network_identity())); }
 
   /// Warns with `text()` if the time for that has come.
   void warn_if_due(const std::function<std::string()>& text) {

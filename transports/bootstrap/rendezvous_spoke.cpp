@@ -1,13 +1,15 @@
+// The side of the other ranks: they call rank 0, move to their parents, and pass messages up and down.
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "transports/bootstrap/rendezvous.hpp"
+#include "transports/bootstrap/rendezvous_node.hpp"
+#include "transports/bootstrap/seating.hpp"
+#include "transports/bootstrap/table.hpp"
 
 namespace dictcomm::detail::rendezvous {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
 // The hub speaks at the deadline, to say who is missing. Its message needs time to get here.
@@ -18,6 +20,9 @@ constexpr milliseconds kPromptAnswer{100};
 // A name may still lead to the host of an earlier rank 0.
 constexpr milliseconds kLookUpPeriod{2000};
 
+// A parent was listening before rank 0 gave out its addresses, so ones that stay dead for this long lead nowhere.
+constexpr milliseconds kLongestSearch{10'000};
+
 /// One of the ports where rank 0 may be. A call that has said hello is never given up: the hub may have admitted it.
 struct Line {
   std::uint16_t port;
@@ -26,27 +31,35 @@ struct Line {
   std::size_t next_address = 0;
 };
 
-class Spoke final : public Bootstrap {
+std::string token_of(const Secret& secret) { return std::string(text_of(std::as_bytes(std::span(secret)))); }
+
+class Spoke final : public Node {
  public:
-  explicit Spoke(Meeting meeting) : meeting_(std::move(meeting)) {
+  explicit Spoke(const Meeting& meeting) : Node(meeting, "") {
     for (const std::uint16_t port : meeting_.ports()) lines_.push_back({port});
     while (!try_to_join()) {
-      if (!pause()) fail("could not be reached within the connect timeout" + dialler_.tried());
+      if (!pause()) blame_parent("could not be reached within the connect timeout" + dialler_.tried());
       meeting_.warn_if_due(
           [this] { return fmt::format("rank {} has not reached rank 0 yet{}", rank(), dialler_.tried()); });
     }
     lines_.clear();
-    receive_parts(0);
+    local_address_ = link_.local_address();
+    if (admitted_.parent != 0) move_to_parent();
+    pass_on();
+    listener_.reset();
+    turn_strangers_away();
   }
 
-  int rank() const override { return meeting_.rank; }
-  int size() const override { return meeting_.size; }
-  std::optional<SocketAddress> local_address() const override { return link_.local_address(); }
+  std::optional<SocketAddress> local_address() const override { return local_address_; }
 
   std::vector<Bytes> all_gather(std::span<const std::byte> mine) override {
-    // If this fails, the hub's last message says why.
-    link_.send(encode_message(Parts{{Bytes(mine.begin(), mine.end())}}), meeting_.deadline);
-    return receive_parts(static_cast<std::size_t>(size()));
+    send_up(Part{rank(), Bytes(mine.begin(), mine.end())});
+    const Bytes table = pass_on();
+    try {
+      return unpack_table(table, size());
+    } catch (const Error& error) {
+      blame_parent(fmt::format("cannot be understood: {}", error.what()));
+    }
   }
 
  private:
@@ -89,12 +102,18 @@ class Spoke final : public Bootstrap {
     }
     if (!line.call) return;
     if (line.call.peer_is_another_user()) {
-      fail("is a process of another user; set DICTCOMM_RENDEZVOUS to another name");
+      blame_parent("is a process of another user; set DICTCOMM_RENDEZVOUS to another name");
     }
     dialler_.failed(line.called, "connected, but got no answer");
     const auto left = std::chrono::ceil<milliseconds>(meeting_.deadline - Clock::now());
     const auto patience = static_cast<std::uint64_t>(std::max(left, milliseconds(0)).count());
-    const Hello hello{rank(), size(), patience, meeting_.token, meeting_.spare_for(line.port)};
+    const Hello hello{rank(),
+                      size(),
+                      patience,
+                      meeting_.token,
+                      meeting_.spare_for(line.port),
+                      Meeting::own_host(),
+                      contact(line.call.local_address())};
     line.call.send(encode_message(hello), meeting_.deadline);
     line.call.wait(Clock::now() + kPromptAnswer);
   }
@@ -117,44 +136,134 @@ class Spoke final : public Bootstrap {
                               rank(), size(), refusal->text),
                   {rank()});
     }
-    if (!std::holds_alternative<Admitted>(*answer)) fail("sent a message out of turn");
+    if (!std::holds_alternative<Admitted>(*answer)) blame_parent("sent a message out of turn");
+    admitted_ = std::get<Admitted>(*answer);
     link_ = std::move(line.call);
     return true;
   }
 
-  std::optional<Message> understand(ByteView& bytes) const {
+  std::optional<Message> understand(ByteView& bytes) {
     try {
       return take_message(bytes);
     } catch (const Error& error) {
-      fail(fmt::format("cannot be understood: {}", error.what()));
+      blame_parent(fmt::format("cannot be understood: {}", error.what()));
     }
   }
 
-  std::vector<Bytes> receive_parts(std::size_t count) {
+  /// Where this rank takes children, if the world is large enough for it to have any. `own` reaches rank 0.
+  Bytes contact(const SocketAddress& own) {
+    if (size() <= kMostChildren + 1) return {};
+    if (!listener_) token_ = token_of(listener_.emplace(own.family() == AF_UNIX || own.is_loopback()).secret());
+    Contact mine = listener_->contact(own);
+    mine.addresses.resize(std::min(mine.addresses.size(), kMostAddresses));
+    return write_contact(mine);
+  }
+
+  /// Until this rank has been admitted there, the hub's line stays open for what may go wrong.
+  void move_to_parent() {
+    const Contact parent = read_contact(admitted_.contact);
+    const Clock::time_point give_up_at = std::min(meeting_.deadline, Clock::now() + kLongestSearch);
+    Dialler dialler;
+    do {
+      for (const SocketAddress& address : parent.addresses) {
+        Socket call = dialler.dial(address, meeting_.deadline);
+        if (!call) continue;
+        dialler.failed(address.text(), "it did not answer as that rank");
+        if (!greet_parent(call, parent.secret)) continue;
+        send_up(Admitted{});
+        link_ = std::move(call);
+        parent_ = admitted_.parent;
+        return;
+      }
+      hear_hub();
+    } while (dialler.pause(give_up_at));
+    fail({admitted_.parent}, fmt::format("cannot be reached from rank {}{}", rank(), dialler.tried()));
+  }
+
+  /// The parent answers once it has been admitted itself, so this waits for as long as the hub does.
+  bool greet_parent(Socket& call, const Secret& secret) {
+    if (call.peer_is_another_user()) return false;
+    call.send(encode_message(Hello{rank(), size(), 0, token_of(secret)}), meeting_.deadline);
+    for (bool is_open = true; is_open;) {
+      Watch watch;
+      watch.add(call);
+      watch.add(link_);
+      if (!watch.wait(meeting_.deadline + kVerdictDelay)) blame_parent("fell silent until the connect timeout");
+      hear_hub();
+      is_open = call.exchange();
+      try {
+        if (const std::optional<Message> answer = call.take(take_greeting))
+          return std::holds_alternative<Admitted>(*answer);
+      } catch (const Error&) {
+        return false;  // the address is some other host's too
+      }
+    }
+    return false;
+  }
+
+  void hear_hub() {
+    const bool is_open = link_.exchange();
+    if (take_from_parent()) blame_parent("sent a message out of turn");
+    if (!is_open) blame_parent("left during start-up");
+  }
+
+  std::optional<Message> take_from_parent() {
+    std::optional<Message> message = link_.take(std::bind_front(&Spoke::understand, this));
+    if (const auto* failure = message ? std::get_if<Failure>(&*message) : nullptr) fail(*failure);
+    return message;
+  }
+
+  /// If this fails, the parent's last message says why.
+  void send_up(const Message& message) { link_.send(encode_message(message), meeting_.deadline); }
+
+  /// Passes the children's parts up until one comes down. Passes that on too, and gives it.
+  Bytes pass_on() {
     const auto deadline = std::max(meeting_.deadline, Clock::now()) + kVerdictDelay;
-    std::optional<Message> message = link_.await(std::bind_front(&Spoke::understand, this), deadline);
-    if (!message) {
-      fail(Clock::now() < meeting_.deadline ? "left during start-up" : "fell silent until the connect timeout");
+    for (bool is_open = true;;) {
+      if (std::optional<Message> message = take_from_parent()) {
+        if (!std::holds_alternative<Part>(*message)) blame_parent("sent a message out of turn");
+        send_to_children(*message);
+        return std::move(std::get<Part>(*message).bytes);
+      }
+      for (auto& [child, link] : children_) {
+        while (const std::optional<Message> message = take_from(child, link)) send_up(*message);
+      }
+      if (!is_open || Clock::now() >= deadline)
+        blame_parent(Clock::now() < meeting_.deadline ? "left during start-up"
+                                                      : "fell silent until the connect timeout");
+      Watch watch;
+      watch.add(link_);
+      serve(listener_ ? listener_->sockets() : std::span<const Socket>(), watch, deadline);
+      is_open = !watch.is_ready(link_) || link_.exchange();
     }
-    if (const auto* failure = std::get_if<Failure>(&*message)) {
-      throw Error(Errc::bootstrap, failure->text, failure->ranks);
-    }
-    Parts* sent = std::get_if<Parts>(&*message);
-    if (sent == nullptr || sent->parts.size() != count) fail("sent a message out of turn");
-    return std::move(sent->parts);
   }
 
-  [[noreturn]] void fail(const std::string& what_it_did) const {
-    throw Error(Errc::bootstrap, fmt::format("rank 0 at {} {}", meeting_.point.text(), what_it_did), {0});
+  void admit(const Hello& hello, Socket& link) override {
+    link.send(encode_message(Admitted{}), Clock::now());
+    children_[hello.rank] = std::move(link);
   }
 
-  Meeting meeting_;
+  std::vector<Socket> close() override {
+    listener_.reset();
+    std::vector<Socket> links(1);
+    links[0] = std::move(link_);
+    return links;
+  }
+
+  [[noreturn]] void blame_parent(const std::string& what_it_did) {
+    fail({parent_}, parent_ == 0 ? fmt::format("at {} {}", meeting_.point.text(), what_it_did) : what_it_did);
+  }
+
   std::vector<SocketAddress> addresses_;
   Clock::time_point looked_up_{};
   std::vector<Line> lines_;
   bool has_paused_ = false;
   Dialler dialler_;
+  std::optional<Listener> listener_;
+  Admitted admitted_;
+  int parent_ = 0;  // the other end of the link
   Socket link_;
+  std::optional<SocketAddress> local_address_;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/process.hpp"
-#include "transports/bootstrap/socket.hpp"
+#include "transports/bootstrap/contact.hpp"
 #include "transports/membership/messages.hpp"
 
 namespace dictcomm::detail::control {
@@ -23,32 +23,6 @@ class Link {
  private:
   Socket socket_;
   PeerProcess process_;
-};
-
-/// What the others need in order to dial a rank.
-struct Contact {
-  Secret secret;
-  std::vector<SocketAddress> addresses;  ///< the likeliest first
-};
-
-Bytes write_contact(const Contact& contact);
-/// Throws `corrupt_data`.
-Contact read_contact(ByteView bytes);
-
-/// Where a rank takes control links: a local socket, and in a job on several hosts a TCP port too.
-class Listener {
- public:
-  /// Throws std::system_error.
-  explicit Listener(bool single_host);
-
-  const Secret& secret() const { return secret_; }
-  std::vector<Socket>& sockets() { return sockets_; }
-  /// `likely` is an address that is known to reach this host.
-  Contact contact(const std::optional<SocketAddress>& likely) const;
-
- private:
-  Secret secret_;
-  std::vector<Socket> sockets_;
 };
 
 struct Dialled {

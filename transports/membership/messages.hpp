@@ -1,6 +1,5 @@
 #pragma once
 // What ranks tell each other beside the data, and its encoding. Nothing here does I/O.
-#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -11,14 +10,14 @@
 #include <dictcomm/detail/byte_stream.hpp>
 #include <dictcomm/error.hpp>
 
+#include "transports/bootstrap/contact.hpp"
+
 namespace dictcomm::detail::control {
 
 inline constexpr std::size_t kLongestMessage = 1 << 20;
 inline constexpr std::size_t kLongestReason = 8 << 10;
 
-using Secret = std::array<std::uint64_t, 2>;
-
-/// Opens a link. The secret is the listener's, which only its own job has been told.
+/// Opens a link. The secret is the listener's.
 struct Hello {
   Secret secret;
   int from;

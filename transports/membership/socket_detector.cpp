@@ -152,7 +152,7 @@ class SocketDetector final : public FailureDetector {
   }
 
   control::Dialled try_once(int peer, milliseconds patience) const {
-    return control::dial(control::read_contact(contacts_[peer]), hosts_[peer] == hosts_[rank()], rank(), names().size(),
+    return control::dial(read_contact(contacts_[peer]), hosts_[peer] == hosts_[rank()], rank(), names().size(),
                          patience);
   }
 
@@ -301,7 +301,7 @@ class SocketDetector final : public FailureDetector {
   const std::vector<int> hosts_;
   const std::optional<SocketAddress> likely_;
   std::vector<Bytes> contacts_;  // fixed before any thread starts
-  control::Listener listener_;
+  Listener listener_;
   FileDescriptor wakeup_;
   std::atomic<bool> is_exiting_ = false;  // exit() is using this object, perhaps on another thread
   std::once_flag leaving_;

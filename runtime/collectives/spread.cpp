@@ -21,7 +21,8 @@ void Spread::run(Group& group, const Blocks& blocks, const std::function<void()>
   for (int host = 0; host < group.hosts().count(); ++host) plan_host(group, host, blocks);
 
   // All ranks have listed the chunks in the same order, so each pair's messages match.
-  if (!std::ranges::is_sorted(steps_, {}, &Step::round)) std::ranges::stable_sort(steps_, {}, &Step::round);
+  const auto order = [](const Step& step) { return std::pair(step.round, !step.is_send); };
+  if (!std::ranges::is_sorted(steps_, {}, order)) std::ranges::stable_sort(steps_, {}, order);
   if (steps_.empty()) meanwhile();
   for (auto step = steps_.begin(); step != steps_.end();) {
     const bool is_first = step == steps_.begin();

@@ -123,8 +123,10 @@ void Call::record_fault() {
 }
 
 std::span<const ByteView> Call::merge_eager(const Merge& merge) {
-  return group_.combine(message_.view(), [&merge](ByteView left, ByteView right, ByteWriter& out) {
-    Header header = Header::of(left);
+  return group_.combine(message_.view(), [this, &merge](ByteView left, ByteView right, ByteWriter& out) {
+    // This rank may merge the messages of two others, which it can only if they are in its own call.
+    Header header = Header::of(message_.view());
+    header.meet(Header::of(left));
     header.meet(Header::of(right));
     out.put(header);
     if (header.trouble == 0) merge(left.subspan(sizeof header), right.subspan(sizeof header), out);

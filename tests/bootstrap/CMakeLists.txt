@@ -3,7 +3,10 @@ target_link_libraries(dictcomm_bootstrap_tests PRIVATE dictcomm_options dictcomm
 target_compile_options(dictcomm_bootstrap_tests PRIVATE -O0)
 
 # In groups, since loading UCX takes longer than most of these tests do.
-add_test(NAME Bootstrap.Rendezvous COMMAND dictcomm_bootstrap_tests --gtest_filter=*/Rendezvous.*:Meeting.*)
+set(large *.AllOfATree*:*.ALargeWorld*)
+add_test(NAME Bootstrap.Rendezvous COMMAND dictcomm_bootstrap_tests --gtest_filter=*/Rendezvous.*:Meeting.*-${large})
+add_test(NAME Bootstrap.Tree COMMAND dictcomm_bootstrap_tests --gtest_filter=${large})
+set_tests_properties(Bootstrap.Tree PROPERTIES LABELS long TIMEOUT 600)
 add_test(NAME Bootstrap.Settings COMMAND dictcomm_bootstrap_tests --gtest_filter=-*/Rendezvous.*:Meeting.*)
 set_tests_properties(Bootstrap.Rendezvous Bootstrap.Settings PROPERTIES TIMEOUT 600)
 

@@ -44,6 +44,7 @@ TEST_F(Doctor, ASoundJobGetsNoAdvice) {
 TEST_F(Doctor, HostsAreListedAndScatteredOnesGetAdvice) {
   EXPECT_CONTAINS(as_text(report, {}), "host 0: a, ranks 0-1\nhost 1: b, rank 2\n");
   std::swap(report.ranks[1], report.ranks[2]);
+  report.pairs.clear();
   only_advice("scattered_ranks", {0, 2});
 }
 

@@ -28,11 +28,14 @@ function(add_device_test name device ranks filter)
   endif()
 endfunction()
 
+set(slow Costs.ALarge*:*StrikesOnlyKernels*)
 foreach(ranks 1 2 3)
-  add_device_test(stand_in.${ranks} stand-in ${ranks} *)
+  add_device_test(stand_in.${ranks} stand-in ${ranks} -${slow})
   add_device_test(cuda.${ranks} cuda ${ranks} *)
 endforeach()
-set_property(TEST Device.stand_in.3 APPEND PROPERTY LABELS long)
+add_device_test(stand_in.2.slow stand-in 2 ${slow})
+add_device_test(stand_in.3.slow stand-in 3 ${slow})
+set_property(TEST Device.stand_in.3 Device.stand_in.2.slow Device.stand_in.3.slow APPEND PROPERTY LABELS long)
 # Hosts that differ in name alone, so that device data takes the steps between hosts, over the same links.
 add_test(NAME Device.stand_in.hosts COMMAND dictcomm_cli run -n 4 -- ${PROJECT_SOURCE_DIR}/tests/hosts/named.sh 0,0,0,1
   $<TARGET_FILE:dictcomm_device_tests> --gtest_brief=1 --gtest_filter=Routes*/Direct:Routes*/Tcp)

@@ -25,8 +25,8 @@ Cost cost_of(const Call& call, int elements, int keys, bool sums = true) {
     expected[key] = sums ? ramp_sum(count, key) : ramp(count, last_rank(), key);
   }
   Dict first = on_device(host), dict = on_device(host);
-  // A call looks once, without waiting, whether dropped results are free. The stand-in would count that as a wait.
-  const Dict kept = call(first);
+  call(first);
+  // A call looks, without waiting, whether dropped results are free. The stand-in would count that as a wait.
   detail::wait_outside_call([] { return detail::Gpu::open(own_device()).collect(); });
   const stand_in::Counts before = counts();
   const Dict result = call(dict);

@@ -58,7 +58,7 @@ std::string measure(const Config& config) {
   const Costs costs{cost(comm, "bytes", 1, [&] { return comm.all_reduce(own).values == sum; }) / kBytes,
                     cost(comm, "bytes", 1, [&] { return comm.all_gather(parts[comm.rank()]) == parts; }) / kBytes,
                     cost(comm, "bytes", 1, [&] { return comm.broadcast(own, 0) == first; }) / kBytes,
-                    cost(comm, "packets", 200, [&] { return comm.all_reduce(numbers).values.at(31) == Value(8.0); })};
+                    cost(comm, "packets", 2000, [&] { return comm.all_reduce(numbers).values.at(31) == Value(8.0); })};
   const auto is_mapped = [](const std::string& path) { return path.starts_with("mapped"); };
   return fmt::format("{} {} {} {} {}", costs.reduce, costs.gather, costs.broadcast, costs.packets,
                      std::ranges::count_if(comm.stats().paths, is_mapped));
@@ -84,7 +84,8 @@ class Crossing : public Namespaces {
           << ranks[rank].output();
       EXPECT_EQ(mapped, neighbours);
     }
-    for (const Costs& each : costs) EXPECT_NEAR(each.packets, 1, 0.1);
+    // One message, and TCP may acknowledge every second one by itself.
+    for (const Costs& each : costs) EXPECT_NEAR(each.packets, 1.25, 0.3);
     EXPECT_NEAR(costs[0].broadcast, 1, 0.05);
     EXPECT_NEAR(costs[1].broadcast, 0, 0.05);
     return costs;

@@ -42,6 +42,7 @@ void work(Communicator& comm) {
 std::string report(const Config& config) {
   auto comm = Communicator::connect(config);
   work(comm);
+  (void)comm.all_to_all(std::vector<Dict>(comm.size()));  // which uses every path
   std::string ways;
   for (const std::string& path : comm.stats().paths) {
     const bool is_shared = path.find("sysv") != std::string::npos || path.find("posix") != std::string::npos;

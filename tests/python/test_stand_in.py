@@ -98,6 +98,14 @@ def test_results_come_from_torchs_cache_and_go_back(comm, threes):
     assert not cuda.blocks.keys() & addresses
 
 
+def test_a_stream_ordered_result_is_right_after_its_stream(comm, threes):
+    result = comm.all_reduce(threes, stream_ordered=True)
+    assert runtime.cudaStreamSynchronize(cuda.stream) == 0
+    assert elements(result) == {6}
+    with pytest.raises(dictcomm.Error, match="stream_ordered"):
+        comm.all_reduce(threes, stream_ordered="yes")
+
+
 def test_parts_and_transfers_arrive_on_the_receivers_device(comm, threes):
     results = [comm.scatter([threes, threes]), *comm.all_to_all([threes, threes])]
     comm.gather_each(threes, 1, take=lambda _, tensor: results.append(tensor))

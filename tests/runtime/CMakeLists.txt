@@ -85,7 +85,8 @@ add_hosts_test(0,0,1,1)
 add_hosts_test(0,1,0,0,2,1,1 ${variant_no_eager} DICTCOMM_CHUNK_BYTES=4096 DICTCOMM_MAPPED_RANKS=2)
 add_hosts_test(0,0,0,0,0 DICTCOMM_MAPPED_RANKS=3)
 set_tests_properties(Collectives.hosts.0100211 Collectives.hosts.00000 PROPERTIES LABELS long)
-set_tests_properties(Collectives.tcp.12 Collectives.shm.12.no_eager PROPERTIES LABELS long)
+set_tests_properties(Collectives.tcp.12 Collectives.shm.12.no_eager
+  Collectives.tcp.3.log_rounds.no_eager.small_chunks.small_table PROPERTIES LABELS long)
 
 foreach(ranks 2 9)  # nine are too many for a direct exchange
   add_test(NAME Allocations.${ranks} COMMAND dictcomm_cli run -n ${ranks} -- $<TARGET_FILE:dictcomm_allocation_tests>)

@@ -13,4 +13,4 @@ target_precompile_headers(dictcomm_simulator PRIVATE <fmt/format.h> <dictcomm/di
 add_test(NAME Simulator COMMAND dictcomm_simulator seeds 0 500)
 add_test(NAME Simulator.placements COMMAND dictcomm_simulator placements 0 64)
 add_test(NAME Simulator.scale COMMAND dictcomm_simulator scale 4096)
-set_tests_properties(Simulator.scale PROPERTIES LABELS long)
+set_tests_properties(Simulator.placements Simulator.scale PROPERTIES LABELS long)

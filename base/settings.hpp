@@ -17,7 +17,7 @@ struct SharedSettings {
   // Thresholds between algorithms, each from the DICTCOMM_* variable of its name. They never change a result, and
   // tests lower them to reach every algorithm.
   std::uint64_t direct_ranks = 8;           // 1 to 8: larger worlds use logarithmic rounds
-  std::uint64_t mapped_ranks = 16;          // 0 to 64: larger worlds on one host use UCX's messages
+  std::uint64_t mapped_ranks = 16;          // 0 to 64: more ranks on one host use UCX's messages
   std::uint64_t eager_bytes = 8 << 10;      // a payload this small goes with the header
   std::uint64_t chunk_bytes = 1 << 20;      // 64 to 512 MiB: the unit of a large transfer
   std::uint64_t key_table_slots = 1 << 16;  // 1 up: a larger key table starts afresh

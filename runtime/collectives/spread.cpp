@@ -43,9 +43,8 @@ void Spread::plan_host(const Group& group, int host, const Blocks& blocks) {
     if (!blocks(rank).empty()) origins_.push_back({rank, blocks(rank)});
   }
   if (origins_.empty()) return;
-  // Where no rank passes anything on, there is nothing to overlap.
-  const bool is_one_hop = hosts.count() == 1 ? group.size() <= radix_ : group.size() == 2;
-  const std::size_t chunk_bytes = is_one_hop ? SIZE_MAX : group.settings().chunk_bytes / 4;
+  const bool has_overlap = hosts.count() > 1 && group.size() > 2;
+  const std::size_t chunk_bytes = has_overlap ? group.settings().chunk_bytes / 4 : SIZE_MAX;
   const Relay between_hosts = relay_at(distance(host, hosts.of(group.rank()), hosts.count()), hosts.count(), 2);
   int lane = hosts.position(origins_[0].rank);  // so that ranks with equal blocks carry their own
   for (std::size_t bytes = 0; !origins_.empty();) {

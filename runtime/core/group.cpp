@@ -110,39 +110,41 @@ std::span<const ByteView> Group::combine(ByteView message, const Merge& merge) {
     post_eager(message);
     return await_eager();
   }
-  release();
   subtrees_.start(rank(), message);
-  take_bundles(route_.local.children);
+  if (!route_.local.children.empty()) {
+    release();
+    take_bundles(route_.local.children, true);
+  }
   ByteView bundle = subtrees_.bundle(merge);
   for (const Level& level : route_.levels) {
     release();
     if (level.paired) send_eager(level.source, bundle);
-    take_bundles({&level.source, 1});
+    take_bundles({&level.source, 1}, level.on_left);
     pass_on(level.forward_to, bundles_[0]);
     bundle = subtrees_.bundle(merge);
   }
-  release();
   if (const int parent = route_.local.parent; parent >= 0) {
+    release();
     send_eager(parent, bundle);
     subtrees_.clear();
-    take_bundles({&parent, 1});
+    take_bundles({&parent, 1}, false);
     bundle = bundles_[0];
   }
+  if (route_.local.parent < 0) release();
   pass_on(route_.local.children, bundle);
   messages_[0] = subtrees_.whole();
   return std::span(messages_).first(1);
 }
 
 /// Ends a round in which each of the peers sends one.
-void Group::take_bundles(std::span<const int> peers) {
-  if (peers.empty()) return;
+void Group::take_bundles(std::span<const int> peers, bool are_on_right) {
   bundles_.resize(peers.size());
   for (std::size_t i = 0; i < peers.size(); ++i) fetch_eager(peers[i], bundles_[i]);
   wait();
   for (const ByteView bundle : bundles_) {
     totals().bytes_received += bundle.size();
     // The peer is in a send or a recv. The two wait for each other, and it will send nothing that this call could use.
-    if (!subtrees_.add(bundle)) await_failure();
+    if (!subtrees_.add(bundle, are_on_right)) await_failure();
   }
 }
 

@@ -41,8 +41,11 @@ class Group {
   const SharedSettings& settings() const { return world().settings.shared; }
   /// Whether combine() takes one round, in which every rank hears from every other.
   bool is_direct() const { return direct_; }
-  /// The most ranks that exchange chunks in one step of a large call. More take several.
-  int radix() const { return 2 * static_cast<int>(settings().direct_ranks); }
+  /// The most ranks that exchange chunks in one step of a large call: 16, or 64 if all share a host. More take several.
+  int radix() const {
+    const auto direct = static_cast<int>(settings().direct_ranks);
+    return direct * std::max(2, hosts_.count() == 1 ? direct : 0);
+  }
   /// The most bytes of host data that are better sent to all with an eager message than in rounds of their own.
   std::size_t eager_bytes() const { return eager_bytes_; }
   /// The largest message that fetch() is at its best with, on all ranks.
@@ -99,7 +102,7 @@ class Group {
 
  private:
   void route();
-  void take_bundles(std::span<const int> peers);
+  void take_bundles(std::span<const int> peers, bool are_on_right);
   void pass_on(std::span<const int> peers, ByteView bundle);
   void wait_slowly();
 
@@ -117,7 +120,7 @@ class Group {
   CombineRoute route_{hosts_, rank(), radix()};
   Stats totals_;
   std::array<ByteView, kMaxDirectRanks> messages_;
-  Subtrees subtrees_{size()};
+  Subtrees subtrees_{size(), hosts_.are_nested()};
   std::vector<ByteView> bundles_;
   ByteWriter shared_;
 };

@@ -6,9 +6,8 @@
 
 namespace dictcomm::detail {
 
-/// Maps the mailboxes of the ranks on this host, in blocks of SharedSettings::mapped_ranks, and gives this rank's
-/// block. It is empty if the rank reaches none of them. All ranks call this together, and talk within their blocks
-/// only.
+/// Maps the mailboxes of the ranks on this host, and gives those ranks; or none, if this one reaches none of them.
+/// All ranks call this together, and talk within their hosts only.
 std::vector<Neighbour> meet_neighbours(Group& group);
 
 }  // namespace dictcomm::detail

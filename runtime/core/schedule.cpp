@@ -23,13 +23,13 @@ std::vector<Level> tree_levels(int position, int count) {
     const int right = left + width;
     if (right >= count) continue;
     if (position >= right) {
-      levels.push_back({position - width, true, {}});
+      levels.push_back({false, position - width, true, {}});
       continue;
     }
     Relay relay = doubling(position - left, std::min(width, count - right), width);
     for (int& child : relay.children) child += left;
     const bool paired = relay.parent < 0;
-    levels.push_back({paired ? position + width : left + relay.parent, paired, std::move(relay.children)});
+    levels.push_back({true, paired ? position + width : left + relay.parent, paired, std::move(relay.children)});
   }
   return levels;
 }

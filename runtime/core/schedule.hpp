@@ -31,6 +31,7 @@ int relay_depth(int position, int radix);
 
 /// One level of the tree over the leaders, at which this one's block of them meets its sibling block.
 struct Level {
+  bool on_left;                 ///< this one's block holds the lower leaders
   int source;                   ///< sends this rank what the sibling block has combined
   bool paired;                  ///< and is sent what this rank's block has combined
   std::vector<int> forward_to;  ///< where the sibling block is the smaller, its message spreads by doubling

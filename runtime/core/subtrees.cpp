@@ -25,7 +25,7 @@ void concatenate(ByteView left, ByteView right, ByteWriter& out) {
   out.append(right);
 }
 
-bool Subtrees::add(ByteView bundle) {
+bool Subtrees::read(ByteView bundle) {
   if (bundle.size() < sizeof(Footer)) return false;
   const auto footer = ByteReader(bundle.last(sizeof(Footer))).get<Footer>();
   if (footer.mark != Footer::kMark) return false;
@@ -41,17 +41,23 @@ bool Subtrees::add(ByteView bundle) {
 }
 
 ByteView Subtrees::bundle(const Merge& merge) {
+  if (!is_indexed_ && parts_.size() == 1) return parts_[0].message;
+  ByteWriter& out = bundles_[turn_ ^= 1];
+  out.clear();
+  if (!is_indexed_) {
+    merge(parts_[0].message, parts_[1].message, out);
+    parts_.assign(1, {0, size_, out.view()});
+    return out.view();
+  }
   std::ranges::sort(parts_, {}, &Part::low);
   if (std::ranges::adjacent_find(parts_, [](const Part& a, const Part& b) { return a.high > b.low; }) != parts_.end())
     throw_corrupt("two messages speak for one rank");
-  ByteWriter& out = bundles_[turn_ ^= 1];
-  out.clear();
   entries_.clear();
   write(0, size_, parts_, merge, out);
   out.append(std::as_bytes(std::span(entries_)));
   out.put(Footer{entries_.size()});
   clear();
-  add(out.view());
+  read(out.view());
   return out.view();
 }
 

@@ -15,9 +15,29 @@ using Merge = std::function<void(ByteView left, ByteView right, ByteWriter& out)
 /// The messages of some ranks, merged as far as the tree over ranks allows: into one for each whole subtree. So the
 /// result does not depend on who meets whom first.
 ///
-/// They travel as a bundle: the messages, each aligned to 16 bytes, then an Entry for each, then a Footer.
+/// They travel as a bundle: the messages, each aligned to 16 bytes, then an Entry for each, then a Footer. Where
+/// only sibling subtrees ever meet, as they do if each rank is a leader, a bundle is one message and needs no index.
 class Subtrees {
  public:
+  Subtrees(int size, bool is_indexed) : size_(size), is_indexed_(is_indexed) {}
+
+  // All of these keep pointers into what they are given, until the next bundle().
+  void start(int rank, ByteView message) { parts_.assign(1, {rank, rank + 1, message}); }
+  void clear() { parts_.clear(); }
+  /// False if that is no bundle, as the first message of a send or a recv is not. Without an index, `is_on_right` says
+  /// which sibling it is.
+  bool add(ByteView bundle, bool is_on_right) {
+    if (is_indexed_) return read(bundle);
+    parts_.insert(is_on_right ? parts_.end() : parts_.begin(), {0, size_, bundle});
+    return true;
+  }
+
+  /// Merges what can be. The bundle lasts until the call after next.
+  ByteView bundle(const Merge& merge);
+  /// The message of all ranks. Throws `corrupt_data` unless that is what is left.
+  ByteView whole() const;
+
+ private:
   struct Entry {
     std::int32_t low;  ///< its ranks, up to `high`
     std::int32_t high;
@@ -30,20 +50,6 @@ class Subtrees {
     std::uint64_t mark = kMark;
   };
 
-  explicit Subtrees(int size) : size_(size) {}
-
-  // All of these keep pointers into what they are given, until the next bundle().
-  void start(int rank, ByteView message) { parts_.assign(1, {rank, rank + 1, message}); }
-  void clear() { parts_.clear(); }
-  /// False if that is no bundle, as the first message of a send or a recv is not.
-  bool add(ByteView bundle);
-
-  /// Merges what can be. The bundle lasts until the call after next.
-  ByteView bundle(const Merge& merge);
-  /// The message of all ranks. Throws `corrupt_data` unless that is what is left.
-  ByteView whole() const;
-
- private:
   struct Part {
     int low;
     int high;
@@ -51,10 +57,12 @@ class Subtrees {
   };
   using Parts = std::span<const Part>;
 
+  bool read(ByteView bundle);
   void write(int low, int high, Parts parts, const Merge& merge, ByteWriter& out);
   void merge_into(int low, int high, Parts parts, const Merge& merge, ByteWriter& out, std::size_t spare);
 
   int size_;
+  bool is_indexed_;
   std::vector<Part> parts_;
   std::vector<Entry> entries_;
   ByteWriter bundles_[2];

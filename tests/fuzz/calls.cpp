@@ -54,16 +54,6 @@ class Peer final : public detail::Transport {
   std::byte* attach(int /*peer*/, ByteView /*key*/) override { return nullptr; }
 
  private:
-  /// Makes this rank's bundle into the other's.
-  static void swap_ranks(Bytes& message) {
-    using Entry = detail::Subtrees::Entry;
-    if (!detail::Subtrees(2).add(message)) return;
-    std::byte* const place = message.data() + message.size() - sizeof(detail::Subtrees::Footer) - sizeof(Entry);
-    const auto own = ByteReader({place, sizeof(Entry)}).get<Entry>();
-    const Entry other{1 - own.low, 2 - own.low, own.bytes};
-    std::memcpy(place, &other, sizeof other);
-  }
-
   /// An eager message is stored as its difference from this rank's signature, which no fuzzer could guess.
   Bytes& next(bool is_note) {
     const auto toggle = [&](Bytes message) {
@@ -73,7 +63,6 @@ class Peer final : public detail::Transport {
     };
     if (script) return fetched_.emplace_back(toggle(copy_of(script->get_block())));
     Bytes& echo = fetched_.emplace_back(std::move(sent_.at(echoed_++)));
-    if (is_note) swap_ranks(echo);
     recording.put_block(toggle(echo));
     return echo;
   }

@@ -307,6 +307,24 @@ TEST_F(Hosts, SpareInterfacesThatLeadNowhereAreAvoided) {
   expect_reports();
 }
 
+TEST_F(Hosts, RanksOfOneHostShareMemoryWithThoseThatTheyCan) {
+  config_.size = 4;
+  const Host apart("host0");  // for its IPC namespace
+  for (int rank = 0; rank < 4; ++rank) {
+    config_.rank = rank;
+    const auto body = [rank, space = fmt::format("/proc/{}/ns/", apart.pid())](const Config& config) {
+      for (const char* kind : {"ipc", "mnt"}) {
+        if (rank >= 2) must(setns(detail::FileDescriptor(open((space + kind).c_str(), O_RDONLY)).get(), 0), "setns");
+      }
+      return report(config);
+    };
+    config_.rendezvous = "@two-containers";
+    ranks_.try_emplace(rank, host(0).runs(as_rank(body, config_)));
+  }
+  for (const auto& [rank, ways] : {std::pair{0, "-mtt"}, {1, "m-tt"}, {2, "tt-m"}, {3, "ttm-"}})
+    EXPECT_EQ(ranks_.at(rank).output(), fmt::format("rank {0}, local rank {0}: {1}\n", rank, ways));
+}
+
 // Sixteen ranks on one host, whose /dev/shm has 64 MiB.
 class Crowd : public Namespaces {
  protected:

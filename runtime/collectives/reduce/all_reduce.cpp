@@ -197,7 +197,7 @@ std::optional<Queue> Reducer::prepare_device(Call& call, const ReduceOptions& op
                                              ResultBuilder::Request& result) {
   std::optional<Queue> queue;
   const auto reserve = [&] {
-    const DeviceRoom room = measure_room(result, call.group(), tensors_.reduce_scatter(), devices_);
+    const DeviceRoom room = measure_room(result, call.group(), tensors_.device_steps(), devices_);
     if (room.is_needed)
       queue.emplace(devices_.queue(options.stream, options.allocator)).reserve(room.results, room.scratch);
   };

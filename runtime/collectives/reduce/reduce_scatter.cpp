@@ -24,7 +24,9 @@ const std::byte* take_part(ByteView& message, std::size_t part) {
 }  // namespace
 
 const ReduceSchedule& ReduceScatter::schedule(const Group& group) {
-  return schedule_ ? *schedule_ : schedule_.emplace(group.hosts(), group.rank(), group.size(), group.radix());
+  return schedule_
+             ? *schedule_
+             : schedule_.emplace(group.hosts(), group.rank(), group.size(), std::min(group.radix(), most_subtrees_));
 }
 
 std::size_t ReduceScatter::room(const Group& group, std::size_t slab_bytes) {

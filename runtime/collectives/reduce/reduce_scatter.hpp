@@ -1,4 +1,5 @@
 #pragma once
+#include <climits>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -12,6 +13,9 @@ namespace dictcomm::detail {
 /// Takes large tensors through the steps of a ReduceSchedule, slab by slab: a reduce-scatter, and an all-gather back.
 class ReduceScatter {
  public:
+  /// A step joins no more subtrees than this, nor than the group's radix.
+  explicit ReduceScatter(int most_subtrees = INT_MAX) : most_subtrees_(most_subtrees) {}
+
   /// The same on every call.
   const ReduceSchedule& schedule(const Group& group);
   /// What run() allocates for slabs of this size, if the mover neither overlaps them nor folds in place.
@@ -53,6 +57,7 @@ class ReduceScatter {
   void fold(Task& task);
   void store(const Task& task);
 
+  int most_subtrees_;
   std::optional<ReduceSchedule> schedule_;
   int me_ = 0;
   ChunkMover* mover_ = nullptr;

@@ -26,6 +26,7 @@ struct Segment {
   std::size_t output_bytes() const { return count * item_size(job->recipe.output); }
   /// The elements from one place in the slab up to another. It must have some there.
   Segment within(std::size_t from, std::size_t to) const {
+    if (from <= offset && end() <= to) return *this;
     from = std::max(from, offset);
     return {job, first + (from - offset) / cost, (std::min(to, end()) - from) / cost, from, cost};
   }

@@ -38,10 +38,10 @@ bool TensorReducer::run(Group& group, const Request& request, ResultBuilder& bui
     reduce_eager(request, group.rank(), findings);
   } else {
     if (on_host != 0)
-      reduce_scatter_.run(group, std::span(jobs_).first(on_host), host_mover_, host_mover_.start(group, findings));
+      host_steps_.run(group, std::span(jobs_).first(on_host), host_mover_, host_mover_.start(group, findings));
     if (on_host != jobs_.size())
-      reduce_on_device(group, reduce_scatter_, devices_.link(), *request.result.queue,
-                       std::span(jobs_).subspan(on_host), findings);
+      reduce_on_device(group, device_steps_, devices_.link(), *request.result.queue, std::span(jobs_).subspan(on_host),
+                       findings);
   }
   unpack(request);
   return total.is_eager();

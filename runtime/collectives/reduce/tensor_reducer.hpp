@@ -25,7 +25,7 @@ class TensorReducer {
 
   /// Returns whether all ranks already have the same findings.
   bool run(Group& group, const Request& request, ResultBuilder& builder, Findings& findings);
-  ReduceScatter& reduce_scatter() { return reduce_scatter_; }
+  ReduceScatter& device_steps() { return device_steps_; }
 
  private:
   void add_host_jobs(const Request& request);
@@ -34,7 +34,8 @@ class TensorReducer {
   void reduce_eager(const Request& request, int rank, Findings& findings) const;
 
   Devices& devices_;
-  ReduceScatter reduce_scatter_;
+  ReduceScatter host_steps_;
+  ReduceScatter device_steps_{ReduceTask::kMaxOperands};
   HostMover host_mover_;
   std::vector<TensorJob> jobs_;     // the host's, then the device's
   std::vector<TensorJob*> uneven_;  // those in which not every rank counts once

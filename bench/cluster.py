@@ -41,7 +41,9 @@ def median(samples: Samples, *counters: str) -> float:
 
 def print_table(back_ends: dict[str, list[str]], folder: Path) -> None:
     """MPI's columns come from the run in which dictcomm does worst beside it."""
-    runs = {name: run(command, folder / f"cluster-{name.split()[-1].lower()}.log") for name, command in back_ends.items()}
+    runs = {
+        name: run(command, folder / f"cluster-{name.split()[-1].lower()}.log") for name, command in back_ends.items()
+    }
     print("| Call | Time | ÷ the link's limit | ÷ MPI | MiB one way | MPI's | Packets one way | MPI's |")
     print("|---" * 8 + "|")
     for call, payload in PAYLOADS.items():
@@ -51,7 +53,11 @@ def print_table(back_ends: dict[str, list[str]], folder: Path) -> None:
         )
         both = [runs[name][call][peer] for peer in ["dictcomm", "mpi"]]
         seconds = median(both[0], "seconds")
-        cells = [f"`{call}`", f"{seconds * 1e3:.4g} ms", f"{seconds * LINK_BYTES_PER_S / payload:.2f}" if payload else ""]
+        cells = [
+            f"`{call}`",
+            f"{seconds * 1e3:.4g} ms",
+            f"{seconds * LINK_BYTES_PER_S / payload:.2f}" if payload else "",
+        ]
         cells.append(f"{ratio:.3f} ({name})")
         cells += [f"{median(samples, 'tx_bytes', 'rx_bytes') / MIB:.2f}" for samples in both]
         cells += [f"{median(samples, 'tx_packets', 'rx_packets'):.2f}" for samples in both]

@@ -169,7 +169,9 @@ def main() -> None:
         if table == "cluster":
             cluster.print_table(commands, folder)
             continue
-        runs = {name: run(command, folder / f"{table}-{name.split()[-1].lower()}") for name, command in commands.items()}
+        runs = {
+            name: run(command, folder / f"{table}-{name.split()[-1].lower()}") for name, command in commands.items()
+        }
         print_table(runs)
         if table == "sweep":
             plot(runs, folder / "sizes.png")

@@ -1,7 +1,7 @@
 add_library(dictcomm_transports OBJECT
   membership/link.cpp membership/messages.cpp membership/roll_call.cpp membership/failure_detector.cpp
   membership/socket_detector.cpp
-  cuda/deferred_frees.cpp cuda/gpu.cpp cuda/queue.cpp
+  cuda/deferred_frees.cpp cuda/gpu.cpp cuda/pinned_probe.cpp cuda/queue.cpp
   router.cpp ucx/choices.cpp ucx/cuda_module.cpp ucx/defaults.cpp ucx/exit_gate.cpp ucx/guest.cpp
   ucx/net_devices.cpp ucx/ucx_transport.cpp ucx/worker.cpp)
 target_link_libraries(dictcomm_transports PUBLIC dictcomm_base ucx::ucp ucx::ucs Threads::Threads ${CMAKE_DL_LIBS})

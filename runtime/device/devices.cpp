@@ -28,7 +28,14 @@ Gpu* Devices::gpu() {
 }
 
 Queue Devices::queue(Stream stream, const DeviceAllocator& allocator) {
-  return {*gpu(), background_ != nullptr ? gpu()->background_stream() : stream, group_.waiter(), allocator};
+  Queue queue(*gpu(), background_ != nullptr ? gpu()->background_stream() : stream, group_.waiter(), allocator);
+  if (gpu_->pinned_access() == Gpu::PinnedAccess::faulty && !std::exchange(has_warned_, true)) {
+    group_.warn(
+        fmt::format("kernels cannot reach pinned host memory on cuda:{} of rank {}. It is now copied, so results are "
+                    "right but slower; check that GPU's driver and the IOMMU",
+                    gpu_->device().index(), group_.world().outer(group_.rank())));
+  }
+  return queue;
 }
 
 void Devices::ensure_spare(Stream stream) {

@@ -115,6 +115,7 @@ class Devices {
   Gpu*& gpu_;
   const Background* background_ = nullptr;
   Memory spare_;
+  bool has_warned_ = false;
   std::unique_ptr<DeviceLink> link_;
 };
 

@@ -73,7 +73,7 @@ std::vector<Tensor> copy_tensors(Queue& queue, TensorList tensors, Device to) {
     queue.download(data_of(first), buffer.get(), first.byte_size());
   } else if (size <= kLargestThroughPinned) {
     const Memory packed = queue.gpu().pinned(size);
-    pack_on_device(queue, tensors, queue.keep(packed));
+    pack_on_device(queue, tensors, queue.for_kernel(queue.keep(packed), size, true));
     queue.finish();
     std::copy_n(packed.get(), size, buffer.get());
   } else {
@@ -134,13 +134,17 @@ void write_back(Queue& queue, std::span<const WriteBack> results) {
   if (size == 0) return;
   const bool is_small = write_back_room(size) == 0;
   const Buffer host = is_small ? queue.pinned(size) : allocate_buffer(size);
-  std::byte* const packed = queue.keep(is_small ? host : queue.scratch(size));
+  std::byte* packed = queue.keep(is_small ? host : queue.scratch(size));
   std::size_t at = 0;
   for (const auto& [elements, tensor] : results) {
     std::copy_n(elements, tensor->byte_size(), host.get() + at);
     at += padded_size(*tensor);
   }
-  if (!is_small) queue.upload(host.get(), packed, size);
+  if (is_small) {
+    packed = queue.for_kernel(packed, size, false);
+  } else {
+    queue.upload(host.get(), packed, size);
+  }
   at = 0;
   for (const auto& [elements, tensor] : results) {
     queue.unpack(packed + at, strided(*tensor));

@@ -63,6 +63,26 @@ TEST(Start, LoadingTheKernelsHasADeadlineAndSaysWhatItWaitsFor) {
   });
 }
 
+TEST(Start, KernelsThatCannotReachPinnedMemoryGiveTheRightResultsAndOneWarning) {
+  expect_ranks_pass(2, [](Config config) {
+    setenv("DICTCOMM_DIRECT_SPEED", "0", 1);
+    const StandInScope scope({.kernels_reach_pinned = false});
+    std::vector<std::string> warnings;
+    config.on_warning = [&warnings](std::string_view warning) { warnings.emplace_back(warning); };
+    Communicator comm = Communicator::connect(config);
+    const auto on_device = [&comm](const Tensor& tensor) { return tensor.to(Device::cuda(comm.rank())); };
+    Dict small{{"a", on_device(Tensor::from({1.0F}))}, {"b", on_device(Tensor::from({2.0F, 3.0F}))}};
+    comm.all_reduce_in_place(small, {.stream_ordered = true});
+    EXPECT_IDENTICAL(small["a"].as<Tensor>().to({}), Tensor::from({2.0F}));
+    EXPECT_IDENTICAL(small["b"].as<Tensor>().to({}), Tensor::from({4.0F, 6.0F}));
+    use_device_values(comm);
+    Dict large{{"n", on_device(Tensor::from(std::vector(50'000, INT32_MAX)))}};
+    EXPECT_ERROR(comm.all_reduce_in_place(large), Errc::overflow, "\"n\"");
+    ASSERT_EQ(warnings.size(), 1U);
+    EXPECT_TRUE(warnings[0].starts_with("kernels cannot reach pinned")) << warnings[0];
+  });
+}
+
 TEST(Start, AGpuThatTheBuildLacksCodeForIsNamed) {
   expect_ranks_pass(1, [](const Config& /*config*/) {
     setenv("STAND_IN_SM", "35", 1);

@@ -38,6 +38,8 @@ struct Settings {
   /// Device memory runs out after this many more allocations.
   std::optional<int> allocations_left{};
   bool can_register = true;  ///< whether existing host memory can be pinned
+  /// Otherwise what a kernel writes to pinned memory arrives as zeros, and a task that lies there ends the process.
+  bool kernels_reach_pinned = true;
   // In bytes a second. At 0, a copy takes no time of its own.
   double host_link_speed = 0;
   double peer_link_speed = 0;

@@ -84,6 +84,8 @@ struct Access {
 };
 /// The same for all of a launch. Another process's memory shows what the link delivers; false while that is nothing.
 bool open_accesses(int device, std::span<const Access> accesses);
+/// Whether that is pinned memory which a kernel would get wrong.
+bool is_out_of_reach(const void* data);
 void close_memory();
 
 }  // namespace dictcomm::stand_in

@@ -98,6 +98,7 @@ class Reach {
   template <class T>
   const T* open(const T* data, std::size_t count = 1) const {
     check_alignment(data, alignof(T));
+    require(!is_out_of_reach(data), "a kernel relies on pinned memory that it cannot reach");
     open_memory(device_, data, count * sizeof(T));
     return data;
   }
@@ -209,6 +210,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
       const bool can_run = open_accesses(device, accesses);
       for (blockIdx.x = blocks; can_run && blockIdx.x-- > 0;)
         launch.run();  // backwards, as nothing may depend on their order
+      for (const auto& [data, size, is_read] : accesses) {
+        if (!is_read && is_out_of_reach(data)) std::memset(const_cast<std::byte*>(data), 0, size);
+      }
       close_memory();
       return can_run;
     });

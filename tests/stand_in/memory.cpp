@@ -225,6 +225,10 @@ bool open_accesses(int device, std::span<const Access> accesses) {
   return true;
 }
 
+bool is_out_of_reach(const void* data) {
+  return !driver().settings.kernels_reach_pinned && !checked(data, 0).is_on_device();
+}
+
 void close_memory() {
   for (const Block* block : std::exchange(opened, {})) mprotect(block->address, block->size, PROT_NONE);
 }

@@ -31,6 +31,11 @@ class Gpu {
   /// Returns at once after the first time.
   void load_kernels(const Waiter& waiter);
 
+  /// Whether kernels can read and write pinned memory. The first Queue finds out.
+  enum class PinnedAccess { unknown, sound, faulty };
+  PinnedAccess pinned_access() const { return pinned_access_; }
+  void set_pinned_access(PinnedAccess found) { pinned_access_ = found; }
+
   /// Device memory for a call's own use. Let go of it only once no work on it is pending.
   Memory scratch(std::size_t size, const Waiter& waiter);
   /// The same, but null if there is no room right now.
@@ -71,6 +76,7 @@ class Gpu {
   Reservation lasting_;
   std::mutex loading_mutex_;
   Condition loading_;  // empty again after a failure
+  std::atomic<PinnedAccess> pinned_access_ = PinnedAccess::unknown;
   std::atomic<bool> has_kernels_ = false;
 };
 

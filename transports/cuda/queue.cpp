@@ -34,6 +34,7 @@ Queue::Queue(Gpu& gpu, Stream stream, Waiter waiter, DeviceAllocator allocator)
     : gpu_(gpu), stream_(stream), waiter_(std::move(waiter)), allocator_(std::move(allocator)) {
   refuse_capture(gpu, stream);
   gpu.load_kernels(waiter_);
+  if (gpu.pinned_access() == Gpu::PinnedAccess::unknown) probe_pinned(gpu, waiter_);
   gpu.collect();
 }
 
@@ -134,8 +135,17 @@ void Queue::add_moves(Move move, std::uint64_t units, std::ptrdiff_t layout) {
 /// Where a kernel is to read the tasks that will be in `pinned`. It is slower to leave them there, but a call must not
 /// fail halfway for want of so little.
 std::byte* Queue::place_tasks(std::byte* pinned, std::size_t size) {
+  if (!reaches_pinned()) return keep(gpu_.scratch(size, waiter_));
   Memory device = waits_ ? gpu_.try_scratch(size, waiter_) : nullptr;
   return device ? keep(std::move(device)) : pinned;
+}
+
+std::byte* Queue::for_kernel(std::byte* pinned, std::size_t size, bool is_read_back) {
+  if (reaches_pinned() || size == 0) return pinned;
+  std::byte* const device = keep(gpu_.scratch(size, waiter_));
+  copy(device, pinned, size);
+  if (is_read_back) read_backs_.push_back({pinned, device, size});
+  return device;
 }
 
 void Queue::copy(std::byte* to, const std::byte* from, std::size_t size) {
@@ -148,20 +158,29 @@ template <class Tasks>
 void Queue::give_shares(Tasks&& tasks) {
   const auto count = std::ranges::count_if(tasks, [](const auto& task) { return task.checksum != nullptr; });
   if (count == 0) return;
-  auto* share = reinterpret_cast<std::uint64_t*>(keep(pinned(count * sizeof(std::uint64_t))));
+  const std::size_t size = count * sizeof(std::uint64_t);
+  std::byte* const shares = keep(pinned(size));
+  const auto* next = reinterpret_cast<const std::uint64_t*>(shares);
+  auto* next_in_kernel = reinterpret_cast<std::uint64_t*>(for_kernel(shares, size, true));
   for (auto& task : tasks) {
-    if (task.checksum != nullptr) shares_.emplace_back(std::exchange(task.checksum, share), share), ++share;
+    if (task.checksum != nullptr) shares_.emplace_back(std::exchange(task.checksum, next_in_kernel++), next++);
   }
 }
 
 void Queue::flush() {
-  if (moves_.empty()) return;
+  if (!moves_.empty()) launch_moves();
+  for (const auto& [pinned, device, size] : read_backs_) copy(pinned, device, size);
+  read_backs_.clear();
+}
+
+void Queue::launch_moves() {
   give_shares(moves_);
   const auto moves = std::as_bytes(std::span(moves_));
   const auto layouts = std::as_bytes(std::span(layouts_));
   std::byte* const host = keep(pinned(moves.size() + layouts.size()));
   // A block reads its Move once, which is quicker from where it lies. A Layout is read for each unit.
-  std::byte* const device = layouts.empty() ? host : place_tasks(host, moves.size() + layouts.size());
+  std::byte* const device =
+      layouts.empty() && reaches_pinned() ? host : place_tasks(host, moves.size() + layouts.size());
   for (const auto& [move, layout] : layout_of_)
     moves_[move].layout = reinterpret_cast<const Layout*>(device + moves.size()) + layout;
   std::copy(layouts.begin(), layouts.end(), std::copy(moves.begin(), moves.end(), host));
@@ -215,9 +234,11 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
     task_count += (reduction.count + kElementsPerTask - 1) / kElementsPerTask;
   }
   if (task_count == 0) return nullptr;
-  Memory flags = gpu_.pinned(operand_count + reductions.size());
+  const std::size_t flag_count = operand_count + reductions.size();
+  Memory flags = gpu_.pinned(flag_count);
   auto* next_flag = reinterpret_cast<std::uint8_t*>(keep(flags));
-  std::fill_n(next_flag, operand_count + reductions.size(), 0);
+  std::fill_n(next_flag, flag_count, 0);
+  auto* next_kernel_flag = reinterpret_cast<std::uint8_t*>(for_kernel(flags.get(), flag_count, true));
 
   const std::size_t size = task_count * sizeof(ReduceTask) + operand_count * sizeof(Operand);
   std::byte* const host = keep(gpu_.pinned(size));
@@ -232,7 +253,8 @@ Memory Queue::reduce(std::span<Reduction> reductions) {
     task.operands = reinterpret_cast<const Operand*>(device_tasks + task_count) + (next_operand - operands);
     task.checksum = reduction.checksum;
     task.operand_count = static_cast<std::uint32_t>(reduction.operands.size());
-    reduction.found = task.found = std::exchange(next_flag, next_flag + task.operand_count + 1);
+    reduction.found = std::exchange(next_flag, next_flag + task.operand_count + 1);
+    task.found = std::exchange(next_kernel_flag, next_kernel_flag + task.operand_count + 1);
     next_operand = std::copy(reduction.operands.begin(), reduction.operands.end(), next_operand);
     for (task.first = 0; task.first < reduction.count; task.first += kElementsPerTask) {
       task.count = static_cast<std::uint32_t>(std::min(kElementsPerTask, reduction.count - task.first));

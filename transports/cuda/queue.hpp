@@ -24,7 +24,7 @@ void refuse_capture(Gpu& gpu, Stream stream);
 /// so those between two other steps must not depend on each other.
 class Queue {
  public:
-  /// Refuses a captured stream, and loads the kernels.
+  /// Refuses a captured stream, loads the kernels, and probes their access to pinned memory.
   Queue(Gpu& gpu, Stream stream, Waiter waiter = wait_outside_call, DeviceAllocator allocator = {});
   Queue(Queue&&) = default;
   Queue& operator=(Queue&&) = delete;
@@ -36,6 +36,9 @@ class Queue {
   Memory scratch(std::size_t size);
   Memory result(std::size_t size);
   Memory pinned(std::size_t size) { return waits_ ? gpu_.pinned(size) : gpu_.lasting_pinned(size); }
+  /// Where the next kernel is to use pinned memory that the host has filled: there, or if kernels cannot reach that, in
+  /// a copy on the device. With `is_read_back`, what it writes is in the pinned memory after finish().
+  std::byte* for_kernel(std::byte* pinned, std::size_t size, bool is_read_back);
   /// Sets memory aside for them, while the ranks can still fail together.
   void reserve(std::size_t results, std::size_t scratch);
   void reserve_results(Reservation results) { results_ = std::move(results); }
@@ -75,11 +78,23 @@ class Queue {
   bool finish_within(std::chrono::milliseconds limit);
   /// From here on finish() leaves the work in the stream, unless the queue has reserved scratch memory. For uploads
   /// and unpacking from pinned(), which then lasts as long as they may run.
-  void stop_waiting() { waits_ = scratch_.block() != nullptr; }
+  void stop_waiting() { waits_ = scratch_.block() != nullptr || !reaches_pinned(); }
   /// Waits for all that is in the stream, the caller's own work too.
   void drain();
 
  private:
+  struct Unprobed {};
+  struct ReadBack {
+    std::byte* pinned;
+    const std::byte* device;
+    std::size_t size;
+  };
+
+  Queue(Gpu& gpu, Stream stream, Waiter waiter, Unprobed /*tag*/)
+      : gpu_(gpu), stream_(stream), waiter_(std::move(waiter)) {}
+  static void probe_pinned(Gpu& gpu, const Waiter& waiter);
+  bool reaches_pinned() const { return gpu_.pinned_access() == Gpu::PinnedAccess::sound; }
+  void launch_moves();
   void move_strided(const Strided& strided, std::byte* packed, bool is_source);
   void add_moves(Move move, std::uint64_t units, std::ptrdiff_t layout);
   std::byte* place_tasks(std::byte* pinned, std::size_t size);
@@ -98,6 +113,7 @@ class Queue {
   std::vector<Layout> layouts_;
   std::vector<std::pair<std::size_t, std::size_t>> layout_of_;  // positions in moves_ and layouts_
   std::vector<Memory> kept_;
+  std::vector<ReadBack> read_backs_;
   std::vector<std::pair<std::uint64_t*, const std::uint64_t*>> shares_;  // checksums, and what a block will add
   bool busy_ = false;
   bool waits_ = true;

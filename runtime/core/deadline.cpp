@@ -109,6 +109,8 @@ milliseconds Deadline::check_peers(Time now, Time::duration idle) {
   if (const auto ranks = idle >= kLastWords ? parts_.transport->lost() : std::vector<int>(); !ranks.empty()) {
     if (!lost_since_) lost_since_ = now;
     if (now - *lost_since_ >= kUnexplained) {
+      // The ranks that would have passed the peer's last words on may have left before it, for the same reason.
+      if (const std::optional<Error> reason = parts_.detector->reason_for_leaving()) throw Error(*reason);
       throw Error(Errc::peer_failed,
                   fmt::format("rank {} has lost its connection to {}", world_.rank, world_.name(ranks)), ranks);
     }

@@ -38,6 +38,14 @@ Error FailureDetector::failure() {
   return roll_.failure(names_);
 }
 
+std::optional<Error> FailureDetector::reason_for_leaving() const {
+  const Lock held = lock();
+  for (const Notice& notice : notices_) {
+    if (notice.code != Errc::peer_failed) return Error(notice.code, notice.reason, notice.ranks);
+  }
+  return std::nullopt;
+}
+
 bool FailureDetector::has_withdrawal() {
   Lock held = lock();
   catch_up(held);

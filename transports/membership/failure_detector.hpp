@@ -61,6 +61,8 @@ class FailureDetector {
   }
   /// After a death it waits for the roll call, which takes a second at most, and names all the dead.
   Error failure();
+  /// The timeout or abort that has ended the job, even if that was in a later call than this rank's.
+  std::optional<Error> reason_for_leaving() const;
   /// Whether any rank has gone, for whatever reason.
   bool has_lost_a_rank() const { return last_possible_ != UINT64_MAX; }
   /// Whether a rank has given up in the middle of the current call, by all the news that has reached this process.

@@ -48,7 +48,8 @@ class Benchmark {
   }
 
   void write(const std::string& path) const {
-    if (!(std::ofstream(path) << results_.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl))
+    if (!(std::ofstream(path) << results_.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n'
+                              << std::flush))
       throw std::runtime_error("cannot write " + path);
   }
 

@@ -26,10 +26,10 @@ target_sources(dictcomm_runtime PRIVATE
   reduce/partial.cpp
   reduce/plan.cpp
   reduce/reduce_scatter.cpp
+  reduce/reduce_schedule.cpp
   reduce/rejections.cpp
   reduce/result_builder.cpp
   reduce/rule_check.cpp
-  reduce/schedule.cpp
   reduce/tensor_job.cpp
   reduce/tensor_reducer.cpp
   schema.cpp

@@ -1,10 +1,18 @@
 // An exchange's device tensors. Those of one part travel packed, as one message.
-#include <numeric>
-
+#include "runtime/collectives/carriers.hpp"
 #include "runtime/collectives/exchange.hpp"
 #include "runtime/device/tensor_moves.hpp"
 
 namespace dictcomm::detail {
+namespace {
+
+template <class Part>
+void add_message(std::vector<DeviceMessage>& messages, int peer, const Part& part) {
+  if (part.sizes.device_bytes != 0)
+    messages.push_back({peer, {part.packed.get(), part.sizes.device_bytes}, part.packed});
+}
+
+}  // namespace
 
 /// Packs this rank's, with one kernel, and finds room for the others'. If a rank cannot, all fail.
 void Exchange::make_room_on_device(const Job& job) {
@@ -35,55 +43,28 @@ void Exchange::make_room_on_device(const Job& job) {
   });
 }
 
-/// A part for all enters each host once, at its carrier there, which hands it on. That takes a device of its own.
 void Exchange::move_device_tensors(const Job& job) {
   DeviceLink* link = devices_.link();
   if (link == nullptr) return;
-  const Hosts& hosts = job.group.hosts();
-  const bool has_carriers = job.pattern.is_common() && hosts.are_nested() && link->all_have_devices();
-  const auto sender = [&](int origin, int receiver) {
-    const std::span<const int> ranks = hosts.ranks_on(hosts.of(receiver));
-    if (!has_carriers || hosts.of(origin) == hosts.of(receiver)) return origin;
-    const int carrier = ranks[hosts.position(origin) % ranks.size()];
-    return carrier == receiver ? origin : carrier;
-  };
+  // To hand a part on takes a device.
+  const Carriers carriers(job.group.hosts(), job.pattern.is_common() && link->all_have_devices());
   const int me = job.group.rank();
-  const auto transfer = [&](std::span<const int> origins, bool is_handed_on) {
+  for (const Carriers::Turn& turn : carriers.turns(job.group.size())) {
     std::vector<DeviceMessage> outgoing;
     std::vector<DeviceMessage> incoming;
     std::size_t largest = 0;  // all ranks know it, where only the two ends of a part know its own size
-    for (const int origin : origins) {
+    for (const int origin : turn.origins) {
       if (!job.pattern.gives(origin)) continue;
       largest = std::max(largest, offers_[origin].total.largest_device_bytes);
-      const auto is_step = [&](int from, int to) {
-        return from != to && to != origin && job.pattern.receives(to) && (from != origin) == is_handed_on &&
-               sender(origin, to) == from;
-      };
-      const auto add = [](std::vector<DeviceMessage>& messages, int peer, const auto& part) {
-        if (part.sizes.device_bytes != 0)
-          messages.push_back({peer, {part.packed.get(), part.sizes.device_bytes}, part.packed});
-      };
-      if (is_step(sender(origin, me), me)) add(incoming, sender(origin, me), incoming_[origin]);
-      for (int peer = 0; (origin == me || is_handed_on) && peer < job.group.size(); ++peer) {
-        if (is_step(me, peer))
-          origin == me ? add(outgoing, peer, part_for(job, peer)) : add(outgoing, peer, incoming_[origin]);
+      if (const int sender = carriers.sender(turn, origin, me); sender >= 0 && job.pattern.receives(me))
+        add_message(incoming, sender, incoming_[origin]);
+      for (int peer = 0; (origin == me || turn.is_handed_on) && peer < job.group.size(); ++peer) {
+        if (!job.pattern.receives(peer) || carriers.sender(turn, origin, peer) != me) continue;
+        origin == me ? add_message(outgoing, peer, part_for(job, peer))
+                     : add_message(outgoing, peer, incoming_[origin]);
       }
     }
     if (largest != 0) link->transfer(outgoing, incoming, largest);
-  };
-
-  std::vector<int> all(job.group.size());
-  std::iota(all.begin(), all.end(), 0);
-  transfer(all, false);
-  // A transfer has one message for each pair, so no rank may carry for two of its origins.
-  std::size_t most = all.size();
-  for (int host = 0; host < hosts.count(); ++host) {
-    if (hosts.ranks_on(host).size() > 1) most = std::min(most, hosts.ranks_on(host).size());
-  }
-  for (int host = 0; has_carriers && host < hosts.count(); ++host) {
-    const std::span<const int> origins = hosts.ranks_on(host);
-    for (std::size_t at = 0; at < origins.size(); at += most)
-      transfer(origins.subspan(at, std::min(most, origins.size() - at)), true);
   }
 }
 

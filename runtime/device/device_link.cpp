@@ -88,8 +88,9 @@ ProbedLink::ProbedLink(Group& group, Gpu* gpu, Probe probe) : group_(group), gpu
     race(probe, shift, false);
   }
   report_faults();
-  // A reduction of more ranks takes several steps, which could not be repeated.
-  if (all_direct_ && group.world().is_one_host() && group.size() <= std::min(group.radix(), ReduceTask::kMaxOperands))
+  // A reduction of more ranks takes several steps, which could not be repeated. A pair makes none.
+  if (all_direct_ && !group.is_pair() && group.world().is_one_host() &&
+      group.size() <= std::min(group.radix(), ReduceTask::kMaxOperands))
     judge_arenas(peer_arenas_.emplace(group, *gpu, direct_->arena(), probe, nonce + 4 * group.size()).verdict());
   probe_time_ = Clock::now() - start;
 }

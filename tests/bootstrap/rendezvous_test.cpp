@@ -340,6 +340,22 @@ TEST_P(Rendezvous, AllOfATreeLearnWhoNeverArrivedOrFellSilent) {
   }
 }
 
+TEST_P(Rendezvous, AllOfATreeBlameAStoppedRankZeroWhoeverRunsOutOfTimeFirst) {
+  constexpr int kSize = 20;
+  std::deque<Child> ranks;
+  for (int number = 0; number < kSize; ++number) {
+    ranks.emplace_back(rank_process([&] {
+      if (number == kSize - 1) std::this_thread::sleep_for(300ms);  // so that it is no child of rank 0
+      const auto peers = meet(site().config(number, kSize, number == kSize - 1 ? 700ms : 2500ms));
+      if (number == 0) pause();
+      check_gather(*peers, 0);
+      return "gathered";
+    }));
+  }
+  for (int number = 1; number < kSize; ++number)
+    EXPECT_CONTAINS(ranks[number].output(), "bootstrap [0] rank 0 at " + site().text() + " fell silent");
+}
+
 TEST(Seating, EachHostIsEnteredOnceAndNoRankHasManyChildren) {
   constexpr int kSize = 4096, kHosts = 128;
   const Contact contact{{}, {resolve({"name"})[0], numeric_address("10.0.0.1")}};

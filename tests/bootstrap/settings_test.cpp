@@ -275,8 +275,12 @@ Bytes to_bytes(std::string_view text) {
 }
 
 std::vector<rendezvous::Message> samples() {
-  return {rendezvous::Hello{3, 70000, 1ULL << 40, "secret"}, rendezvous::Admitted{7, to_bytes("there")},
-          rendezvous::Part{}, rendezvous::Part{2, to_bytes("ab")}, rendezvous::Failure{{1, 300}, "why"}};
+  return {rendezvous::Hello{3, 70000, 1ULL << 40, "secret"},
+          rendezvous::Admitted{7, to_bytes("there")},
+          rendezvous::TimeUp{},
+          rendezvous::Part{},
+          rendezvous::Part{2, to_bytes("ab")},
+          rendezvous::Failure{{1, 300}, "why"}};
 }
 
 TEST(RendezvousMessages, HaveAFixedLayout) {

@@ -37,7 +37,7 @@ add_device_test(stand_in.2.slow stand-in 2 ${slow})
 add_device_test(stand_in.3.slow stand-in 3 ${slow})
 set_property(TEST Device.stand_in.3 Device.stand_in.2.slow Device.stand_in.3.slow APPEND PROPERTY LABELS long)
 # Hosts that differ in name alone, so that device data takes the steps between hosts, over the same links.
-add_test(NAME Device.stand_in.hosts COMMAND dictcomm_cli run -n 4 -- ${PROJECT_SOURCE_DIR}/tests/hosts/named.sh 0,0,0,1
+add_test(NAME Device.stand_in.hosts COMMAND dictcomm_cli run -n 4 -- ${PROJECT_SOURCE_DIR}/tests/hosts/named.sh 0,1,0,1
   $<TARGET_FILE:dictcomm_device_tests> --gtest_brief=1 --gtest_filter=Routes*/Direct:Routes*/Tcp)
 set_tests_properties(Device.stand_in.hosts PROPERTIES LABELS "device;long" PROCESSORS 4 TIMEOUT 300
   ENVIRONMENT "DICTCOMM_TEST_DEVICE=stand-in;${environment}" ENVIRONMENT_MODIFICATION ${DICTCOMM_ON_STAND_IN}

@@ -81,6 +81,22 @@ TEST(Neighbour, AStreamThatNeverEndsTimesEveryWaitOut) {
   EXPECT_TRUE(held.release());
 }
 
+TEST(Neighbour, ABusyStreamIsNoFaultyLinkOnARankThatGivesNothing) {
+  NEEDS_STAND_IN();
+  NEEDS_RANKS(2);
+  Group group({}, {.device_timeout = std::chrono::milliseconds(500)});
+  const Dict dict{{"x", on_device(ramp(50'000, 0))}};
+  const Weight weight = is_last() ? 0 : 1;
+  (void)group.comm.all_reduce(dict, {.op = Op::mean, .weight = weight});
+  HeldStream held(own_device());
+  const auto releasing = std::async(std::launch::async, [&held] {
+    if (is_last()) std::this_thread::sleep_for(std::chrono::seconds(1));
+    return held.release();
+  });
+  EXPECT_ON_DEVICE(group.comm.all_reduce(dict, {.op = Op::mean, .weight = weight, .stream = held.get()}).values.at("x"),
+                   ramp(50'000, 0));
+}
+
 TEST(Neighbour, AGroupThatEndsBesideABusyStreamIsNotClosedBehindTheProgramsBack) {
   Group parent;
   expect_gather_right(parent.comm, 20'000);

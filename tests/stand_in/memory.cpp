@@ -1,6 +1,7 @@
 // Device and pinned memory, sharing it between processes, and copies.
 #include <sys/mman.h>
 #include <sys/shm.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -42,7 +43,14 @@ struct Handle {
   int segment;
   int device;
   std::size_t size;
+  ino_t space;  ///< in which the segment has that number
 };
+
+ino_t ipc_namespace() {
+  struct stat space {};
+  stat("/proc/self/ns/ipc", &space);
+  return space.st_ino;
+}
 
 auto& blocks = *new std::map<const std::byte*, Block>;
 auto& opened = *new std::set<const Block*>;
@@ -208,7 +216,8 @@ bool open_accesses(int device, std::span<const Access> accesses) {
     remote_bytes[block] += access.size;
   }
   int& spared = driver().settings.fault.spared_launches;
-  const bool is_spared = !remote_bytes.empty() && spared > 0 && spared-- > 0;
+  const bool is_spared = !remote_bytes.empty() && spared > 0;
+  if (is_spared) --spared;
   const auto fault = [&](const Block* block) {
     return is_spared ? Fault::none : fault_of(device, block->device, remote_bytes.at(block));
   };
@@ -332,7 +341,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* out, CUdeviceptr address) {
   return call([=] {
     const Block* const block = around(address);
     expect(block != nullptr && block->kind == Kind::plain, CUDA_ERROR_INVALID_VALUE);
-    const Handle handle{getpid(), block->segment, block->device, block->size};
+    const Handle handle{getpid(), block->segment, block->device, block->size, ipc_namespace()};
     std::memcpy(out, &handle, sizeof handle);
   });
 }
@@ -343,6 +352,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle given, unsigned
     std::memcpy(&handle, &given, sizeof handle);
     const int device = current().device;
     forbid_during_capture();
+    expect(handle.space == ipc_namespace(), CUDA_ERROR_INVALID_VALUE);
     expect(handle.process != getpid(), CUDA_ERROR_INVALID_CONTEXT);
     expect(device == handle.device || (device != kDeviceWithoutPeers && handle.device != kDeviceWithoutPeers),
            CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);

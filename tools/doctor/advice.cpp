@@ -95,10 +95,8 @@ std::vector<Advice> advise(const Report& report) {
   std::ranges::sort(scattered);
   add("scattered_ranks", scattered,
       "The ranks of a host are not consecutive. A host can add up only neighbouring ranks' tensors before they cross "
-      "the "
-      "network, so large reductions send several times the bytes. Place ranks in blocks, as with mpirun --map-by slot "
-      "or "
-      "srun --distribution=block.");
+      "the network, so large reductions send several times the bytes. Place ranks in blocks, as with mpirun --map-by "
+      "slot or srun --distribution=block.");
 
   if (report.ranks.size() == 1) {
     add("one_rank", {0},

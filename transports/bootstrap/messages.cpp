@@ -36,8 +36,9 @@ Message parse_body(std::uint16_t kind, ByteReader& in) {
                  in.get<std::uint64_t>(),
                  to_bytes(get_field(in))};
   }
-  if (kind == 1) return Admitted{get_rank(in), to_bytes(get_field(in))};
+  if (kind == 1) return Admitted{get_rank(in), to_bytes(get_field(in)), get_rank(in)};
   if (kind == 2) return Part{get_rank(in), to_bytes(get_field(in))};
+  if (kind == 4) return TimeUp{};
   if (kind != 3) throw_corrupt("a message is of no known kind");
   Failure failure{.text = std::string(text_of(get_field(in)))};
   while (in.left() != 0) failure.ranks.push_back(get_rank(in));
@@ -88,6 +89,7 @@ Bytes encode_message(const Message& message) {
   } else if (const auto* admitted = std::get_if<Admitted>(&message)) {
     body.put(admitted->parent);
     put_field(body, admitted->contact);
+    body.put(admitted->depth);
   } else if (const auto* part = std::get_if<Part>(&message)) {
     body.put(part->rank);
     put_field(body, part->bytes);

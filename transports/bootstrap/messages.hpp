@@ -35,6 +35,7 @@ struct Hello {
 struct Admitted {
   int parent = 0;
   Bytes contact{};  // the parent's
+  int depth = 1;    // from that parent: the links between the receiver and rank 0
 };
 /// One rank's part on the way to rank 0. On the way back it is rank 0's, and holds the packed table of all.
 struct Part {
@@ -46,8 +47,10 @@ struct Failure {
   std::vector<int> ranks{};
   std::string text{};
 };
+/// To a parent: the sender's time is up and rank 0 has not said so. The parent is to find who is silent, if it is not.
+struct TimeUp {};
 /// The position in this list is the kind on the wire.
-using Message = std::variant<Hello, Admitted, Part, Failure>;
+using Message = std::variant<Hello, Admitted, Part, Failure, TimeUp>;
 
 /// Those first six bytes. Ranks that meet in another way send them alone, before anything else.
 Bytes version_mark();

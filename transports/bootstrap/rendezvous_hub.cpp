@@ -96,6 +96,7 @@ class Hub final : public Node {
   std::vector<Socket> close() override {
     listeners_.close();
     std::vector<Socket> links;
+    links.reserve(on_their_way_.size());
     for (auto& [rank, link] : on_their_way_) links.push_back(std::move(link));
     return links;
   }

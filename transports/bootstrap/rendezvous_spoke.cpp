@@ -14,6 +14,8 @@ using std::chrono::milliseconds;
 
 // The hub speaks at the deadline, to say who is missing. Its message needs time to get here.
 constexpr milliseconds kVerdictDelay{500};
+constexpr milliseconds kDelayPerLink{200};
+constexpr const char* kFellSilent = "fell silent until the connect timeout";
 
 // A port that stays silent for this long may be torch's, so the next is called as well.
 constexpr milliseconds kPromptAnswer{100};
@@ -188,12 +190,14 @@ class Spoke final : public Node {
       Watch watch;
       watch.add(call);
       watch.add(link_);
-      if (!watch.wait(meeting_.deadline + kVerdictDelay)) blame_parent("fell silent until the connect timeout");
+      if (!watch.wait(meeting_.deadline + kVerdictDelay)) blame_parent(kFellSilent);
       hear_hub();
       is_open = call.exchange();
       try {
-        if (const std::optional<Message> answer = call.take(take_greeting))
-          return std::holds_alternative<Admitted>(*answer);
+        const std::optional<Message> answer = call.take(take_greeting);
+        const Admitted* const admitted = answer ? std::get_if<Admitted>(&*answer) : nullptr;
+        if (admitted != nullptr) depth_ = admitted->depth;
+        if (answer) return admitted != nullptr;
       } catch (const Error&) {
         return false;  // the address is some other host's too
       }
@@ -218,19 +222,21 @@ class Spoke final : public Node {
 
   /// Passes the children's parts up until one comes down. Passes that on too, and gives it.
   Bytes pass_on() {
-    const auto deadline = std::max(meeting_.deadline, Clock::now()) + kVerdictDelay;
-    for (bool is_open = true;;) {
+    auto deadline = std::max(meeting_.deadline, Clock::now()) + kVerdictDelay;
+    for (bool is_open = true, has_asked = false;;) {
       if (std::optional<Message> message = take_from_parent()) {
         if (!std::holds_alternative<Part>(*message)) blame_parent("sent a message out of turn");
         send_to_children(*message);
         return std::move(std::get<Part>(*message).bytes);
       }
-      for (auto& [child, link] : children_) {
-        while (const std::optional<Message> message = take_from(child, link)) send_up(*message);
+      if (!is_open) blame_parent(Clock::now() < meeting_.deadline ? "left during start-up" : kFellSilent);
+      const bool is_child_out_of_time = pass_up();
+      if (Clock::now() >= deadline || (is_child_out_of_time && !has_asked)) {
+        if (parent_ == 0 || std::exchange(has_asked, true)) blame_parent(kFellSilent);
+        // The silent rank may be further up, and those nearer to it speak first.
+        link_.send(encode_message(TimeUp{}), Clock::now());
+        deadline = Clock::now() + depth_ * kDelayPerLink;
       }
-      if (!is_open || Clock::now() >= deadline)
-        blame_parent(Clock::now() < meeting_.deadline ? "left during start-up"
-                                                      : "fell silent until the connect timeout");
       Watch watch;
       watch.add(link_);
       serve(listener_ ? listener_->sockets() : std::span<const Socket>(), watch, deadline);
@@ -238,8 +244,20 @@ class Spoke final : public Node {
     }
   }
 
+  /// Tells whether a child's time is up.
+  bool pass_up() {
+    bool is_time_up = false;
+    for (auto& [child, link] : children_) {
+      while (const std::optional<Message> message = take_from(child, link)) {
+        is_time_up |= std::holds_alternative<TimeUp>(*message);
+        if (!std::holds_alternative<TimeUp>(*message)) send_up(*message);
+      }
+    }
+    return is_time_up;
+  }
+
   void admit(const Hello& hello, Socket& link) override {
-    link.send(encode_message(Admitted{}), Clock::now());
+    link.send(encode_message(Admitted{.depth = depth_ + 1}), Clock::now());
     children_[hello.rank] = std::move(link);
   }
 
@@ -262,6 +280,7 @@ class Spoke final : public Node {
   std::optional<Listener> listener_;
   Admitted admitted_;
   int parent_ = 0;  // the other end of the link
+  int depth_ = 1;
   Socket link_;
   std::optional<SocketAddress> local_address_;
 };

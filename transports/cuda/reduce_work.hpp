@@ -81,7 +81,7 @@ DICTCOMM_ELEMENTWISE void note_sources(const ReduceTask& task, std::uint64_t i) 
 template <class Out, class T>
 DICTCOMM_ELEMENTWISE void store_lanes(std::byte* output, Stretch stretch, const Lanes<Out, T>& results) {
   output += stretch.first * sizeof(Out);
-  if constexpr (sizeof results == sizeof(Words) && kLanes < T >> 1) {
+  if constexpr (sizeof results == sizeof(Words) && kLanes<T> != 1) {
     store_words(output, cast_bits<Words>(results), stretch.count * sizeof(Out));
   } else {
     for (unsigned lane = 0; lane < kLanes<T>; ++lane) {

@@ -2,8 +2,9 @@
 // the stream together.
 //
 // Where kernels may read the peers' arenas, nothing is sent. A rank packs into its arena, and its peers' kernels fold
-// or copy from there. Both sides take checksums on the way, which are compared in the next round. Until then no input
-// is overwritten, so work that has read damaged data is done again, on messages that come by a transfer.
+// or copy from there. Both sides take checksums on the way, which are compared in the next round. Until then the
+// senders keep their messages, and folds their inputs. So work that has read damaged data is done again, after a
+// transfer.
 #include "runtime/collectives/reduce/device_mover.hpp"
 
 #include <fmt/format.h>
@@ -219,8 +220,10 @@ class DeviceMover final : public ChunkMover {
     }
   }
 
-  /// A kernel that reads a peer's memory waits for nothing of the caller's, as an earlier wait has seen that end.
+  /// A kernel that reads a peer's memory gets less time than the caller's own work may take. So the first round sees
+  /// that end, even on a rank with nothing to pack.
   void drain() {
+    if (!arenas_.empty() && !std::exchange(has_drained_, true)) queue_.drain();
     if (arenas_.empty() || last_.receives.empty()) return queue_.finish();
     if (queue_.finish_within(group_.world().settings.device_timeout)) return;
     const int rank = group_.world().outer(group_.rank());
@@ -308,6 +311,7 @@ class DeviceMover final : public ChunkMover {
   Round last_;
   Round next_;
   std::size_t rounds_ = 0;
+  bool has_drained_ = false;
   std::uint64_t received_ = 0;           // the checksum of all that the work has read of the peers'
   std::vector<std::uint64_t> expected_;  // what that must be, on each rank
 

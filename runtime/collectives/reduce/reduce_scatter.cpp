@@ -73,11 +73,11 @@ void ReduceScatter::run(const Group& group, std::span<const TensorJob> jobs, Chu
   mover.finish();
 }
 
-/// Calls `visit(whole, part)` for each of the slab's segments that has a part in the cell.
+/// Calls `visit(whole, part)` for each of the slab's segments that has a part in the chunk.
 template <class Visit>
-void ReduceScatter::for_each_segment(const Slab& slab, const Cell& cell, Visit visit) const {
-  const std::size_t from = cell.from.of(slab_bytes_);
-  const std::size_t to = cell.to.of(slab_bytes_);
+void ReduceScatter::for_each_segment(const Slab& slab, const Chunk& chunk, Visit visit) const {
+  const std::size_t from = chunk.from.of(slab_bytes_);
+  const std::size_t to = chunk.to.of(slab_bytes_);
   auto segment = std::ranges::upper_bound(slab.segments, from, {}, &Segment::end);
   for (; from != to && segment != slab.segments.end() && segment->offset < to; ++segment)
     visit(*segment, segment->within(from, to));
@@ -102,44 +102,44 @@ const std::byte* ReduceScatter::own_input(const Slab& slab, const Step& step, co
 }
 
 /// A task's messages keep their addresses when more tasks are added.
-ReduceScatter::Task& ReduceScatter::add_task(const Slab& slab, const Step& step, const Cell& cell, bool is_results) {
+ReduceScatter::Task& ReduceScatter::add_task(const Slab& slab, const Step& step, const Chunk& chunk, bool is_results) {
   if (task_count_ == tasks_.size()) tasks_.emplace_back();
   Task& task = tasks_[task_count_++];
-  task = {&slab, &step, &cell, is_results, std::move(task.messages)};
-  task.messages.assign(is_results ? 1 : cell.holders.size(), {});
+  task = {&slab, &step, &chunk, is_results, std::move(task.messages)};
+  task.messages.assign(is_results ? 1 : chunk.holders.size(), {});
   return task;
 }
 
-/// All ranks list slabs and cells in the same order, so each pair's messages match.
+/// All ranks list slabs and chunks in the same order, so each pair's messages match.
 void ReduceScatter::post(const Slab& slab) {
   for (const Step& step : schedule_->steps()) {
     const int after_results = slab.round - schedule_->results_round(step);
     if (slab.round == schedule_->inputs_round(step)) {
-      for (const Cell& cell : step.cells) post_inputs(slab, step, cell);
+      for (const Chunk& chunk : step.chunks) post_inputs(slab, step, chunk);
     } else if (after_results == 0 || after_results == 1) {
-      for (const Cell& cell : step.cells) post_results(slab, step, cell, after_results == 1);
+      for (const Chunk& chunk : step.chunks) post_results(slab, step, chunk, after_results == 1);
     }
   }
 }
 
-void ReduceScatter::post_inputs(const Slab& slab, const Step& step, const Cell& cell) {
-  if (cell.owner != me_) {
+void ReduceScatter::post_inputs(const Slab& slab, const Step& step, const Chunk& chunk) {
+  if (chunk.owner != me_) {
     parts_.clear();
-    for_each_segment(slab, cell, [&](const Segment& whole, const Segment& part) {
+    for_each_segment(slab, chunk, [&](const Segment& whole, const Segment& part) {
       if (const std::size_t bytes = input_bytes(step, step.own, part); bytes != 0)
         parts_.emplace_back(own_input(slab, step, whole, part), bytes);
     });
-    if (!parts_.empty()) mover_->send(cell.owner, parts_);
+    if (!parts_.empty()) mover_->send(chunk.owner, parts_);
     return;
   }
-  Task& task = add_task(slab, step, cell, false);
-  for (std::size_t subtree = 0; subtree < cell.holders.size(); ++subtree) {
-    if (cell.holders[subtree] == me_) continue;
+  Task& task = add_task(slab, step, chunk, false);
+  for (std::size_t subtree = 0; subtree < chunk.holders.size(); ++subtree) {
+    if (chunk.holders[subtree] == me_) continue;
     std::size_t size = 0;
-    for_each_segment(slab, cell, [&](const Segment& /*whole*/, const Segment& part) {
+    for_each_segment(slab, chunk, [&](const Segment& /*whole*/, const Segment& part) {
       size = with_part(size, input_bytes(step, subtree, part));
     });
-    if (size != 0) mover_->fetch(cell.holders[subtree], size, task.messages[subtree]);
+    if (size != 0) mover_->fetch(chunk.holders[subtree], size, task.messages[subtree]);
   }
 }
 
@@ -147,13 +147,13 @@ void ReduceScatter::fold(Task& task) {
   const Slab& slab = *task.slab;
   const Step& step = *task.step;
   inputs_.resize(task.messages.size());
-  for_each_segment(slab, *task.cell, [&](const Segment& whole, const Segment& part) {
+  for_each_segment(slab, *task.chunk, [&](const Segment& whole, const Segment& part) {
     if (!part.job->has_contributor(step.bounds.front(), step.bounds.back())) return;
     for (std::size_t subtree = 0; subtree < inputs_.size(); ++subtree) {
       const std::size_t bytes = input_bytes(step, subtree, part);
-      inputs_[subtree] = bytes == 0                           ? nullptr
-                         : task.cell->holders[subtree] == me_ ? own_input(slab, step, whole, part)
-                                                              : take_part(task.messages[subtree], bytes);
+      inputs_[subtree] = bytes == 0                            ? nullptr
+                         : task.chunk->holders[subtree] == me_ ? own_input(slab, step, whole, part)
+                                                               : take_part(task.messages[subtree], bytes);
     }
     std::byte* const output = step.depth == 0 ? results_of(slab, whole, part)
                                               : place_in(slab.partials, whole, part, part.job->kernels->wide_size);
@@ -161,24 +161,24 @@ void ReduceScatter::fold(Task& task) {
   });
 }
 
-void ReduceScatter::post_results(const Slab& slab, const Step& step, const Cell& cell, bool is_relay_round) {
-  const bool is_owner = cell.owner == me_;
+void ReduceScatter::post_results(const Slab& slab, const Step& step, const Chunk& chunk, bool is_relay_round) {
+  const bool is_owner = chunk.owner == me_;
   const bool is_last = step.is_rank(step.own);  // for this rank
-  if (is_owner != is_relay_round && !cell.targets.empty()) {
+  if (is_owner != is_relay_round && !chunk.targets.empty()) {
     parts_.clear();
-    for_each_segment(slab, cell, [&](const Segment& whole, const Segment& part) {
+    for_each_segment(slab, chunk, [&](const Segment& whole, const Segment& part) {
       parts_.emplace_back(!is_owner && is_last ? part.output() : results_of(slab, whole, part), part.output_bytes());
     });
-    for (std::size_t i = 0; !parts_.empty() && i < cell.targets.size(); ++i) mover_->send(cell.targets[i], parts_);
+    for (std::size_t i = 0; !parts_.empty() && i < chunk.targets.size(); ++i) mover_->send(chunk.targets[i], parts_);
   }
   if (is_owner) {
-    if (!is_relay_round && is_last && slab.results != nullptr) add_task(slab, step, cell, true);
-  } else if ((cell.source != cell.owner) == is_relay_round) {
+    if (!is_relay_round && is_last && slab.results != nullptr) add_task(slab, step, chunk, true);
+  } else if ((chunk.source != chunk.owner) == is_relay_round) {
     std::size_t size = 0;
-    for_each_segment(slab, cell, [&](const Segment& /*whole*/, const Segment& part) {
+    for_each_segment(slab, chunk, [&](const Segment& /*whole*/, const Segment& part) {
       size = with_part(size, part.output_bytes());
     });
-    if (size != 0) mover_->fetch(cell.source, size, add_task(slab, step, cell, true).messages[0]);
+    if (size != 0) mover_->fetch(chunk.source, size, add_task(slab, step, chunk, true).messages[0]);
   }
 }
 
@@ -187,9 +187,9 @@ void ReduceScatter::store(const Task& task) {
   const Slab& slab = *task.slab;
   const bool is_last = task.step->is_rank(task.step->own);
   ByteView message = task.messages[0];
-  for_each_segment(slab, *task.cell, [&](const Segment& whole, const Segment& part) {
+  for_each_segment(slab, *task.chunk, [&](const Segment& whole, const Segment& part) {
     const std::byte* const results =
-        task.cell->owner == me_ ? results_of(slab, whole, part) : take_part(message, part.output_bytes());
+        task.chunk->owner == me_ ? results_of(slab, whole, part) : take_part(message, part.output_bytes());
     if (is_last && !schedule_->is_flat() && part.job->may_be_source(me_)) mover_->trace(part, results);
     mover_->copy(results, is_last ? part.output() : results_of(slab, whole, part), part.output_bytes());
   });

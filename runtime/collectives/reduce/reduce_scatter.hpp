@@ -35,25 +35,25 @@ class ReduceScatter {
     std::byte* partials = nullptr;
     std::byte* results = nullptr;  // null if they go straight into the output
   };
-  /// What has been posted for one cell in this round.
+  /// What has been posted for one chunk in this round.
   struct Task {
     const Slab* slab;
     const Step* step;
-    const Cell* cell;
+    const Chunk* chunk;
     bool is_results;
     std::vector<ByteView> messages;  // of each subtree; or only the results
   };
 
   template <class Visit>
-  void for_each_segment(const Slab& slab, const Cell& cell, Visit visit) const;
+  void for_each_segment(const Slab& slab, const Chunk& chunk, Visit visit) const;
   std::byte* place_in(std::byte* owned, const Segment& whole, const Segment& part, std::size_t item) const;
   std::byte* results_of(const Slab& slab, const Segment& whole, const Segment& part) const;
   const std::byte* own_input(const Slab& slab, const Step& step, const Segment& whole, const Segment& part) const;
-  Task& add_task(const Slab& slab, const Step& step, const Cell& cell, bool is_results);
+  Task& add_task(const Slab& slab, const Step& step, const Chunk& chunk, bool is_results);
 
   void post(const Slab& slab);
-  void post_inputs(const Slab& slab, const Step& step, const Cell& cell);
-  void post_results(const Slab& slab, const Step& step, const Cell& cell, bool is_relay_round);
+  void post_inputs(const Slab& slab, const Step& step, const Chunk& chunk);
+  void post_results(const Slab& slab, const Step& step, const Chunk& chunk, bool is_relay_round);
   void fold(Task& task);
   void store(const Task& task);
 

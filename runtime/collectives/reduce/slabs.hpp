@@ -7,7 +7,7 @@
 
 #include <dictcomm/detail/byte_stream.hpp>
 
-#include "runtime/collectives/reduce/schedule.hpp"
+#include "runtime/collectives/reduce/reduce_schedule.hpp"
 #include "runtime/collectives/reduce/tensor_job.hpp"
 
 namespace dictcomm::detail {

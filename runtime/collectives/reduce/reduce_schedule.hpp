@@ -27,7 +27,7 @@ struct Fraction {
 };
 
 /// A part of the slab that has one owner in a step, and one holder in each subtree.
-struct Cell {
+struct Chunk {
   Fraction from;
   Fraction to;
   int owner;
@@ -40,10 +40,10 @@ struct Cell {
 };
 
 struct Step {
-  int depth;                ///< 0 for the one that joins all ranks
-  std::vector<int> bounds;  ///< the first rank of each subtree, and then the end
-  std::size_t own;          ///< this rank's subtree
-  std::vector<Cell> cells;  ///< those that this rank owns or holds
+  int depth;                  ///< 0 for the one that joins all ranks
+  std::vector<int> bounds;    ///< the first rank of each subtree, and then the end
+  std::size_t own;            ///< this rank's subtree
+  std::vector<Chunk> chunks;  ///< those that this rank owns or holds
 
   /// Whether a subtree is a single rank, which gives its input as it is. Others give their elements combined.
   bool is_rank(std::size_t subtree) const { return bounds[subtree + 1] - bounds[subtree] == 1; }

@@ -1,4 +1,4 @@
-#include "runtime/collectives/reduce/schedule.hpp"
+#include "runtime/collectives/reduce/reduce_schedule.hpp"
 
 #include <algorithm>
 
@@ -48,7 +48,7 @@ class ReduceSchedule::Builder {
     const auto [first_held, last_held] = share_in(subtrees[own]);
     schedule_.first_owned_ = std::min(schedule_.first_owned_, first_owned);
     schedule_.last_owned_ = std::max(schedule_.last_owned_, last_owned);
-    add_cells(step, std::min(first_owned, first_held), std::max(last_owned, last_held), order, subtrees);
+    add_chunks(step, std::min(first_owned, first_held), std::max(last_owned, last_held), order, subtrees);
     return order;
   }
 
@@ -70,33 +70,33 @@ class ReduceSchedule::Builder {
     return {{position, order.size()}, {position + 1, order.size()}};
   }
 
-  void add_cells(Step& step, Fraction from, Fraction end, const Order& order,
-                 const std::vector<Order>& subtrees) const {
+  void add_chunks(Step& step, Fraction from, Fraction end, const Order& order,
+                  const std::vector<Order>& subtrees) const {
     while (from < end) {
-      Cell cell{from, end, 0};
-      const auto rank_in = [&cell](const Order& ranks) {
-        const std::uint64_t position = cell.from.part * ranks.size() / cell.from.whole;
-        cell.to = std::min(cell.to, Fraction{position + 1, ranks.size()});
+      Chunk chunk{from, end, 0};
+      const auto rank_in = [&chunk](const Order& ranks) {
+        const std::uint64_t position = chunk.from.part * ranks.size() / chunk.from.whole;
+        chunk.to = std::min(chunk.to, Fraction{position + 1, ranks.size()});
         return ranks[position];
       };
-      cell.owner = rank_in(order);
-      for (const Order& subtree : subtrees) cell.holders.push_back(rank_in(subtree));
-      from = cell.to;
-      if (cell.owner != me_ && cell.holders[step.own] != me_) continue;
-      route_results(cell);
-      step.cells.push_back(std::move(cell));
+      chunk.owner = rank_in(order);
+      for (const Order& subtree : subtrees) chunk.holders.push_back(rank_in(subtree));
+      from = chunk.to;
+      if (chunk.owner != me_ && chunk.holders[step.own] != me_) continue;
+      route_results(chunk);
+      step.chunks.push_back(std::move(chunk));
     }
   }
 
-  void route_results(Cell& cell) const {
-    for (const int holder : cell.holders) {
-      if (holder == cell.owner) continue;
-      std::vector<int> neighbours = cell.holders;
+  void route_results(Chunk& chunk) const {
+    for (const int holder : chunk.holders) {
+      if (holder == chunk.owner) continue;
+      std::vector<int> neighbours = chunk.holders;
       std::erase_if(neighbours, [&](int rank) { return hosts_.of(rank) != hosts_.of(holder); });
-      const int relay = neighbours[hosts_.position(cell.owner) % neighbours.size()];
-      const int source = holder == relay || hosts_.of(holder) == hosts_.of(cell.owner) ? cell.owner : relay;
-      if (holder == me_) cell.source = source;
-      if (source == me_) cell.targets.push_back(holder);
+      const int relay = neighbours[hosts_.position(chunk.owner) % neighbours.size()];
+      const int source = holder == relay || hosts_.of(holder) == hosts_.of(chunk.owner) ? chunk.owner : relay;
+      if (holder == me_) chunk.source = source;
+      if (source == me_) chunk.targets.push_back(holder);
     }
   }
 
@@ -118,10 +118,10 @@ std::size_t ReduceSchedule::most_traffic(std::size_t slab) const {
     std::size_t as_owner = 0;
     std::size_t as_holder = 0;
     std::size_t passed_on = 0;
-    for (const Cell& cell : step.cells) {
-      const std::size_t others = cell.holders.size() - std::ranges::count(cell.holders, rank_);
-      cell.owner == rank_ ? as_owner += others * cell.bytes(slab) : as_holder += cell.bytes(slab);
-      passed_on += cell.targets.size() * cell.bytes(slab);
+    for (const Chunk& chunk : step.chunks) {
+      const std::size_t others = chunk.holders.size() - std::ranges::count(chunk.holders, rank_);
+      chunk.owner == rank_ ? as_owner += others * chunk.bytes(slab) : as_holder += chunk.bytes(slab);
+      passed_on += chunk.targets.size() * chunk.bytes(slab);
     }
     most = std::max({most, as_owner, as_holder, passed_on});
   }

@@ -89,12 +89,13 @@ TEST(Neighbour, ABusyStreamIsNoFaultyLinkOnARankThatGivesNothing) {
   const Weight weight = is_last() ? 0 : 1;
   (void)group.comm.all_reduce(dict, {.op = Op::mean, .weight = weight});
   HeldStream held(own_device());
-  const auto releasing = std::async(std::launch::async, [&held] {
+  auto releasing = std::async(std::launch::async, [&held] {
     if (is_last()) std::this_thread::sleep_for(std::chrono::seconds(1));
     return held.release();
   });
   EXPECT_ON_DEVICE(group.comm.all_reduce(dict, {.op = Op::mean, .weight = weight, .stream = held.get()}).values.at("x"),
                    ramp(50'000, 0));
+  EXPECT_TRUE(releasing.get());
 }
 
 TEST(Neighbour, AGroupThatEndsBesideABusyStreamIsNotClosedBehindTheProgramsBack) {

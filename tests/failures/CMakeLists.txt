@@ -11,9 +11,9 @@ set_tests_properties(Failures.transfers.tcp PROPERTIES
   ENVIRONMENT "UCX_NET_DEVICES=lo;UCX_TLS=tcp;DICTCOMM_DIRECT_RANKS=1" LABELS long)
 add_test(NAME Finished COMMAND dictcomm_failure_tests --gtest_filter=Finished.*)
 add_test(NAME Finished.long COMMAND dictcomm_failure_tests --gtest_filter=FinishedAtScale.*)
-set_tests_properties(Finished.long PROPERTIES LABELS long)
 add_test(NAME Failures.delays COMMAND dictcomm_failure_tests --gtest_filter=Delays.*)
 add_test(NAME Failures.marks COMMAND dictcomm_failure_tests --gtest_filter=Rounds.*:Measured.*)
+set_tests_properties(Finished.long Failures.delays Failures.marks PROPERTIES LABELS long)
 add_test(NAME Failures.soak.chaos COMMAND dictcomm_failure_tests --gtest_filter=Rounds.OfChaos*)
 add_test(NAME Failures.soak.exits COMMAND dictcomm_failure_tests --gtest_filter=Rounds.OfExits*)
 set_tests_properties(Failures.soak.chaos Failures.soak.exits PROPERTIES

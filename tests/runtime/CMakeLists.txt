@@ -84,7 +84,7 @@ endfunction()
 add_hosts_test(0,0,1,1)
 add_hosts_test(0,1,0,0,2,1,1 ${variant_no_eager} DICTCOMM_CHUNK_BYTES=4096 DICTCOMM_MAPPED_RANKS=2)
 set_tests_properties(Collectives.hosts.0100211 PROPERTIES LABELS long)
-set_tests_properties(Collectives.tcp.12 Collectives.shm.12.no_eager
+set_tests_properties(Collectives.tcp.8 Collectives.tcp.12 Collectives.shm.12.no_eager
   Collectives.tcp.3.log_rounds.no_eager.small_chunks.small_table PROPERTIES LABELS long)
 
 foreach(ranks 2 9)  # nine are too many for a direct exchange

@@ -99,6 +99,8 @@ class Unlinked final : public FailureDetector {
   void send_to_neighbours(const control::Message& /*message*/) override {}
   bool has_link_to(int /*peer*/) const override { return false; }
   Reply dial(Lock& /*lock*/, int /*peer*/, std::chrono::milliseconds /*patience*/) override { return Reply::none; }
+  void leave_word(Lock& /*lock*/, int /*peer*/, const std::vector<control::Message>& /*messages*/,
+                  std::chrono::milliseconds /*patience*/) override {}
   bool start_roll_call() override { return false; }
   void wait(Lock& /*lock*/, Time /*until*/) override {}
   void notify() override {}
@@ -129,6 +131,25 @@ TEST(FailureDetector, AllHearOfARankThatGivesUpInsideACall) {
     EXPECT_TRUE(soon([&] { return detector->has_withdrawal(); }));
     expect_failure(*detector, Errc::timeout, 5, "too slow");
     meet();
+  });
+}
+
+TEST(FailureDetector, ARankHearsThatItIsBlamedThoughItsNeighboursHaveLeft) {
+  with_detectors([](int rank, Detector& detector, const auto& meet) {
+    detector->enter(2);
+    if (rank != 0 && rank != 3) {  // those two have no link
+      detector->complete(2);
+      detector.reset();
+    }
+    meet();
+    if (rank == 0) {
+      EXPECT_TRUE(soon([&] { return detector->has_lost_a_rank(); }));
+      detector->leave(Error(Errc::timeout, "too slow", {3}));
+    }
+    meet();
+    if (rank != 3) return;
+    EXPECT_TRUE(soon([&] { return detector->has_withdrawal(); }));
+    expect_failure(*detector, Errc::timeout, 3, "too slow");
   });
 }
 

@@ -11,6 +11,8 @@ target_compile_options(dictcomm_simulator PRIVATE -O1)
 target_precompile_headers(dictcomm_simulator PRIVATE <fmt/format.h> <dictcomm/dictcomm.hpp>)
 
 add_test(NAME Simulator COMMAND dictcomm_simulator seeds 0 500)
+# A rank stalls in the last call, and goes on after all its control neighbours have finished and left.
+add_test(NAME Simulator.last_to_know COMMAND dictcomm_simulator replay 76180)
 add_test(NAME Simulator.placements COMMAND dictcomm_simulator placements 0 64)
 add_test(NAME Simulator.scale COMMAND dictcomm_simulator scale 4096)
 set_tests_properties(Simulator.placements Simulator.scale PROPERTIES LABELS long)

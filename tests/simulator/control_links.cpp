@@ -134,6 +134,12 @@ class ControlLinks::Detector final : public detail::FailureDetector {
     return is_in_vain ? Reply::none : link_to(peer) ? Reply::linked : Reply::gone;
   }
 
+  void leave_word(Lock& /*lock*/, int peer, const std::vector<control::Message>& messages,
+                  std::chrono::milliseconds /*patience*/) override {
+    if (network_.is_cut(listener_.process, listener_of(peer).process) || !link_to(peer)) return;
+    for (const control::Message& message : messages) send(*sockets_.back(), message);
+  }
+
   bool start_roll_call() override {
     is_calling_roll_ = true;
     scheduler_.spawn([this] {

@@ -17,6 +17,7 @@ constexpr auto kSameMoment = 40ms;
 constexpr auto kLongestRollCall = 1s;  // a stopped rank never answers
 constexpr auto kRollCallDial = 300ms;
 constexpr auto kWatchDial = 100ms;
+constexpr auto kLongestTelling = 200ms;
 
 }  // namespace
 
@@ -62,10 +63,23 @@ void FailureDetector::say_goodbye() noexcept { leave(goodbye()); }
 void FailureDetector::announce_leaving(Lock& lock, const Error& why) {
   await_roll_call(lock);
   const bool is_clean = entered_ == completed_ && std::string_view(why.what()) == goodbye().what();
-  spread(Notice{completed_ + (is_clean ? 1 : 0), why.code(), why.ranks(), why.what()});
+  const Notice notice{completed_ + (is_clean ? 1 : 0), why.code(), why.ranks(), why.what()};
+  // After a job's last call, all the neighbours of a rank that is holding it up may have finished and left.
+  const bool may_lack_relays = why.code() == Errc::timeout && has_lost_a_rank() && !has_failure();
+  spread(notice);
   if (entered_ > completed_) spread(control::Withdrawal{entered_});
   flood(control::Farewell{});
   has_left_ = true;
+  if (may_lack_relays) tell_the_blamed(lock, notice);
+}
+
+void FailureDetector::tell_the_blamed(Lock& lock, const Notice& notice) {
+  const Time give_up_at = clock_.now() + kLongestTelling;
+  for (const int peer : notice.ranks) {
+    if (clock_.now() >= give_up_at) return;
+    if (peer != rank_ && !has_link_to(peer))
+      leave_word(lock, peer, {notice, control::Withdrawal{withdrawn_}, control::Farewell{}}, kWatchDial);
+  }
 }
 
 void FailureDetector::ask() {

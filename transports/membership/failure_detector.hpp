@@ -128,6 +128,9 @@ class FailureDetector {
   virtual void send_to_neighbours(const control::Message& message) = 0;
   virtual bool has_link_to(int peer) const = 0;
   virtual Reply dial(Lock& lock, int peer, std::chrono::milliseconds patience) = 0;
+  /// Opens a link that ends with these messages, and awaits no answer: a stopped rank reads them when it goes on.
+  virtual void leave_word(Lock& lock, int peer, const std::vector<control::Message>& messages,
+                          std::chrono::milliseconds patience) = 0;
   /// Runs call_roll() beside the rank's program, and tells whether it could.
   virtual bool start_roll_call() = 0;
   /// Returns after notify(), at `until`, or for no reason.
@@ -138,6 +141,7 @@ class FailureDetector {
 
   void await_roll_call(Lock& lock);
   void end_roll_call();
+  void tell_the_blamed(Lock& lock, const control::Notice& notice);
   void spread(const control::Status& status);
   void spread(const control::Withdrawal& withdrawal);
   void spread(const control::Wait& wait);

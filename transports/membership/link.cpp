@@ -75,4 +75,20 @@ Dialled dial(const Contact& contact, bool same_host, int from, int world_size, s
   return dialled;
 }
 
+void leave_word(const Contact& contact, bool same_host, int from, const std::vector<Message>& messages,
+                std::chrono::milliseconds patience) {
+  ByteWriter bytes;  // in one piece, as a link that ends between the greeting and the farewell would tell of a death
+  write_message(Hello{contact.secret, from}, bytes);
+  write_message(Welcome{}, bytes);
+  for (const Message& message : messages) write_message(message, bytes);
+  for (const SocketAddress& address : contact.addresses) {
+    if ((address.family() == AF_UNIX) != same_host) continue;
+    try {
+      return Socket::connect(address, Clock::now() + patience).post(bytes.view());
+    } catch (const std::system_error&) {
+      continue;
+    }
+  }
+}
+
 }  // namespace dictcomm::detail::control

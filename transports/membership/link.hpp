@@ -35,4 +35,8 @@ struct Dialled {
 /// Tries each of the addresses once, for at most `patience` each.
 Dialled dial(const Contact& contact, bool same_host, int from, int world_size, std::chrono::milliseconds patience);
 
+/// Sends a dialler's side of the greeting and then `messages` to the first address that takes the call, and hangs up.
+void leave_word(const Contact& contact, bool same_host, int from, const std::vector<Message>& messages,
+                std::chrono::milliseconds patience);
+
 }  // namespace dictcomm::detail::control

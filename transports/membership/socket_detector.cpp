@@ -275,6 +275,12 @@ class SocketDetector final : public FailureDetector {
     return Reply::linked;
   }
 
+  void leave_word(Lock& lock, int peer, const std::vector<Message>& messages, milliseconds patience) override {
+    lock.unlock();
+    control::leave_word(read_contact(contacts_[peer]), hosts_[peer] == hosts_[rank()], rank(), messages, patience);
+    lock.lock();
+  }
+
   bool start_roll_call() override {
     try {
       roll_thread_ = std::thread([this] { call_roll(); });
@@ -292,6 +298,7 @@ class SocketDetector final : public FailureDetector {
     for (const Time until = now() + kLinger; now() < until; lock.lock()) {
       std::vector<pollfd> unread;
       for (const Neighbour& neighbour : neighbours_) unread.push_back({neighbour.link.interest().fd, POLLIN, 0});
+      for (const Socket& socket : listener_.sockets()) unread.push_back(socket.interest());
       if (poll(unread.data(), unread.size(), 0) == 0) return;
       lock.unlock();
       std::this_thread::sleep_for(50us);

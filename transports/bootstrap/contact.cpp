@@ -32,6 +32,12 @@ Socket listen_everywhere() {
 
 }  // namespace
 
+std::vector<SocketAddress> Contact::addresses_for(bool same_host) const {
+  std::vector<SocketAddress> usable = addresses;
+  std::erase_if(usable, [same_host](const SocketAddress& each) { return (each.family() == AF_UNIX) != same_host; });
+  return usable;
+}
+
 Listener::Listener(bool single_host) : secret_{random_word(), random_word()} {
   sockets_.push_back(Socket::listen(resolve({fmt::format("dictcomm-rank-{:x}", random_word())})[0]));
   if (!single_host) sockets_.push_back(listen_everywhere());

@@ -14,6 +14,9 @@ using Secret = std::array<std::uint64_t, 2>;
 struct Contact {
   Secret secret;
   std::vector<SocketAddress> addresses;  ///< the likeliest first
+
+  /// Those for a caller on the same host, or on another.
+  std::vector<SocketAddress> addresses_for(bool same_host) const;
 };
 
 Bytes write_contact(const Contact& contact);

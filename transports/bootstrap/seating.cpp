@@ -11,9 +11,7 @@ Seating::Parent Seating::seat(int rank, std::uint64_t host, const Contact& conta
     if (++seats.front().children == kMostChildren) seats.pop_front();
   }
   const auto offer = [&](Seats& seats, bool is_local) {
-    Contact usable = contact;
-    std::erase_if(usable.addresses,
-                  [is_local](const SocketAddress& each) { return (each.family() == AF_UNIX) != is_local; });
+    Contact usable{contact.secret, contact.addresses_for(is_local)};
     if (!usable.addresses.empty()) seats.push_back({{rank, std::move(usable)}});
   };
   offer(local, true);

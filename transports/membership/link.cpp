@@ -54,8 +54,7 @@ bool Link::exchange(std::vector<Message>& received, int world_size) {
 
 Dialled dial(const Contact& contact, bool same_host, int from, int world_size, std::chrono::milliseconds patience) {
   Dialled dialled;
-  for (const SocketAddress& address : contact.addresses) {
-    if ((address.family() == AF_UNIX) != same_host) continue;
+  for (const SocketAddress& address : contact.addresses_for(same_host)) {
     const Clock::time_point deadline = Clock::now() + patience;
     bool is_connected = false;
     try {
@@ -81,8 +80,7 @@ void leave_word(const Contact& contact, bool same_host, int from, const std::vec
   write_message(Hello{contact.secret, from}, bytes);
   write_message(Welcome{}, bytes);
   for (const Message& message : messages) write_message(message, bytes);
-  for (const SocketAddress& address : contact.addresses) {
-    if ((address.family() == AF_UNIX) != same_host) continue;
+  for (const SocketAddress& address : contact.addresses_for(same_host)) {
     try {
       return Socket::connect(address, Clock::now() + patience).post(bytes.view());
     } catch (const std::system_error&) {

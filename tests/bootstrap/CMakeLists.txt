@@ -1,4 +1,5 @@
-add_executable(dictcomm_bootstrap_tests limits_test.cpp rendezvous_test.cpp settings_test.cpp)
+add_executable(dictcomm_bootstrap_tests
+  limits_test.cpp meeting_test.cpp rendezvous_test.cpp settings_test.cpp tree_test.cpp)
 target_link_libraries(dictcomm_bootstrap_tests PRIVATE dictcomm_options dictcomm_transports GTest::gtest_main)
 target_compile_options(dictcomm_bootstrap_tests PRIVATE -O0)
 

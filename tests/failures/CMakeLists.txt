@@ -13,7 +13,10 @@ add_test(NAME Finished COMMAND dictcomm_failure_tests --gtest_filter=Finished.*)
 add_test(NAME Finished.long COMMAND dictcomm_failure_tests --gtest_filter=FinishedAtScale.*)
 add_test(NAME Failures.delays COMMAND dictcomm_failure_tests --gtest_filter=Delays.*)
 add_test(NAME Failures.marks COMMAND dictcomm_failure_tests --gtest_filter=Rounds.*:Measured.*)
-set_tests_properties(Finished.long Failures.delays Failures.marks PROPERTIES LABELS long)
+set_tests_properties(Finished.long PROPERTIES LABELS long)
+if(NOT DICTCOMM_SANITIZE)  # the sanitizers' stage runs no long tests, and should see these
+  set_tests_properties(Failures.delays Failures.marks PROPERTIES LABELS long)
+endif()
 add_test(NAME Failures.soak.chaos COMMAND dictcomm_failure_tests --gtest_filter=Rounds.OfChaos*)
 add_test(NAME Failures.soak.exits COMMAND dictcomm_failure_tests --gtest_filter=Rounds.OfExits*)
 set_tests_properties(Failures.soak.chaos Failures.soak.exits PROPERTIES

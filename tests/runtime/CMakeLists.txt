@@ -84,8 +84,11 @@ endfunction()
 add_hosts_test(0,0,1,1)
 add_hosts_test(0,1,0,0,2,1,1 ${variant_no_eager} DICTCOMM_CHUNK_BYTES=4096 DICTCOMM_MAPPED_RANKS=2)
 set_tests_properties(Collectives.hosts.0100211 PROPERTIES LABELS long)
-set_tests_properties(Collectives.tcp.8 Collectives.tcp.12 Collectives.shm.12.no_eager
+set_tests_properties(Collectives.tcp.12 Collectives.shm.12.no_eager
   Collectives.tcp.3.log_rounds.no_eager.small_chunks.small_table PROPERTIES LABELS long)
+if(NOT DICTCOMM_SANITIZE)  # the sanitizers' stage runs no long tests, and should see this one
+  set_tests_properties(Collectives.tcp.8 PROPERTIES LABELS long)
+endif()
 
 foreach(ranks 2 9)  # nine are too many for a direct exchange
   add_test(NAME Allocations.${ranks} COMMAND dictcomm_cli run -n ${ranks} -- $<TARGET_FILE:dictcomm_allocation_tests>)

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <utility>
 
 #include <dictcomm/error.hpp>
 
@@ -15,6 +16,9 @@ namespace dictcomm::detail {
 namespace {
 
 using std::chrono::milliseconds;
+
+// A healthy thread may well wait for this long to be given a core.
+constexpr milliseconds kLeastHeartbeat{100};
 
 struct Quantity {
   std::optional<std::uint64_t> (*parse)(std::string_view);
@@ -41,18 +45,18 @@ std::optional<std::uint64_t> read_limit(std::optional<std::uint64_t> given, cons
   return given;
 }
 
-Timeout read_timeout(Timeout given, const char* field, const char* name) {
+Timeout read_timeout(Timeout given, const char* field, const char* name, milliseconds least = milliseconds(1)) {
   if (given) {
-    if (given->count() > 0) return std::min(*given, kLongestTimeout);
+    if (*given >= least) return std::min(*given, kLongestTimeout);
     throw Error(Errc::invalid_argument,
-                fmt::format("Config::{} is {} ms, but must be at least 1 ms", field, given->count()));
+                fmt::format("Config::{} is {} ms, but must be at least {} ms", field, given->count(), least.count()));
   }
   const std::string text = variable(name);
   if (text.empty()) return std::nullopt;
   const Timeout value = parse_duration(text);
-  if (value && value->count() > 0) return std::min(*value, kLongestTimeout);
+  if (value && *value >= least) return std::min(*value, kLongestTimeout);
   throw Error(Errc::invalid_argument,
-              fmt::format("{} is \"{}\", but must be a time such as 500ms, 30s or 5m, from 1ms up", name, text));
+              fmt::format("{} is \"{}\", but must be a time such as 500ms, 30s or 5m, from {}ms up", name, text, least.count()));
 }
 
 std::optional<int> read_device(std::optional<int> given) {
@@ -86,6 +90,10 @@ LogLevel read_log_level() {
 
 }  // namespace
 
+Timeout SharedSettings::heartbeat_timeout() const {
+  return std::cmp_less(heartbeat_ms, kLongestTimeout.count()) ? Timeout(heartbeat_ms) : std::nullopt;
+}
+
 Settings read_settings(const Config& config) {
   Settings settings;
   settings.timeout = read_timeout(config.timeout, "timeout", "DICTCOMM_TIMEOUT").value_or(settings.timeout);
@@ -100,8 +108,12 @@ Settings read_settings(const Config& config) {
   settings.log = config.log ? *config.log : read_log_level();
   settings.trace = config.trace.empty() ? variable("DICTCOMM_TRACE") : config.trace;
   settings.pool_bytes = config.pool_bytes ? config.pool_bytes : read_number("DICTCOMM_POOL_BYTES", kBytes, 0);
+  settings.min_ranks = static_cast<int>(read_number("DICTCOMM_MIN_RANKS", kCount, 1, INT_MAX).value_or(1));
 
   SharedSettings& shared = settings.shared;
+  if (const Timeout heartbeat =
+          read_timeout(config.heartbeat_timeout, "heartbeat_timeout", "DICTCOMM_HEARTBEAT_TIMEOUT", kLeastHeartbeat))
+    shared.heartbeat_ms = heartbeat->count();
   shared.device_path = config.device_path ? *config.device_path : read_device_path();
   shared.max_depth = read_limit(config.max_depth, "max_depth", "DICTCOMM_MAX_DEPTH", kCount).value_or(shared.max_depth);
   shared.max_entries =

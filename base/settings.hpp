@@ -13,6 +13,7 @@ struct SharedSettings {
   std::uint64_t max_entries = 100'000'000;
   std::uint64_t max_bytes = 0;
   DevicePath device_path = DevicePath::automatic;
+  std::uint64_t heartbeat_ms = UINT64_MAX;
 
   // Thresholds between algorithms, each from the DICTCOMM_* variable of its name. They never change a result, and
   // tests lower them to reach every algorithm.
@@ -22,6 +23,8 @@ struct SharedSettings {
   std::uint64_t chunk_bytes = 1 << 20;      // 64 to 512 MiB: the unit of a large transfer
   std::uint64_t key_table_slots = 1 << 16;  // 1 up: a larger key table starts afresh
   std::uint64_t direct_speed = 100;         // the percentage of staging's that a direct path needs
+
+  Timeout heartbeat_timeout() const;
 };
 
 /// A Config with every gap filled from its variable or its default.
@@ -34,6 +37,7 @@ struct Settings {
   LogLevel log = LogLevel::warn;
   std::string trace;
   std::optional<std::uint64_t> pool_bytes;
+  int min_ranks = 1;  // DICTCOMM_MIN_RANKS: the fewest with which the job recovers
   // This rank's own, where `shared` has the smallest.
   std::uint64_t own_max_entries = 0;
   std::uint64_t own_max_bytes = 0;

@@ -17,14 +17,6 @@ using detail::Call;
 using detail::CallKind;
 using detail::Content;
 
-namespace {
-
-void barrier_of(Call& call) {
-  call.open([](ByteWriter& /*message*/) {}, detail::concatenate);
-}
-
-}  // namespace
-
 Communicator::Communicator(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Communicator::Communicator(Communicator&& other) noexcept = default;
 Communicator& Communicator::operator=(Communicator&& other) noexcept {
@@ -78,7 +70,7 @@ Communicator::State& Communicator::idle_state() const {
     throw Error(Errc::invalid_argument, "a call was made inside an async one, such as from Config::on_warning");
   const auto& interrupted = state_->group.world().interrupted;
   while (!state_->queue->drain_for(detail::kInterruptionPeriod)) {  // each async call has a deadline
-    if (interrupted && interrupted()) state_->abort(state_->group.deadline().interruption());
+    if (interrupted && interrupted()) state_->abort(detail::interruption(state_->group.world()));
   }
   return *state_;
 }
@@ -170,15 +162,14 @@ Schema Communicator::agree(const Dict& dict, const CallOptions& options, CallSit
 }
 
 void Communicator::barrier(const CallOptions& options, CallSite site) {
-  idle_state().run({CallKind::barrier, options.label}, options, site, barrier_of);
+  idle_state().run({CallKind::barrier, options.label}, options, site, [](Call& call) { call.meet(); });
 }
 
 Communicator Communicator::split(int color, const CallOptions& options, CallSite site) {
   std::unique_ptr<State> child;
   idle_state().run({CallKind::split, options.label}, options, site, [&](Call& call) {
     detail::split(call, color, options.timeout, [&](detail::GroupParts parts) {
-      if (const std::optional<int> device = state_->devices.bound()) parts.world.settings.device = device;
-      child = std::make_unique<State>(std::move(parts), state_->journal ? state_->journal->for_group(color) : nullptr);
+      child = state_->make_child(std::move(parts), state_->journal ? state_->journal->for_group(color) : nullptr);
     });
   });
   return Communicator(std::move(child));
@@ -196,7 +187,7 @@ void Communicator::join(const CallOptions& options, CallSite site) {
       case CallKind::all_reduce_in_place: self.all_reduce_in_place(call, none, weightless); break;
       case CallKind::broadcast_in_place: detail::broadcast_in_place(call, self.exchange, self.devices, none, {}); break;
       case CallKind::agree: detail::agree(call, none); break;
-      case CallKind::barrier: case CallKind::join: barrier_of(call); break;
+      case CallKind::barrier: case CallKind::commit: case CallKind::join: call.meet(); break;
       case CallKind::gather_each: self.exchange.run_in_turns(call, none, {}, {}, Content::none); break;
       default: self.exchange.run(call, std::vector<Dict>(detail::Pattern(call).parts()), {}, Content::none);
     }

@@ -21,7 +21,7 @@ namespace {
 void keep_smallest(SharedSettings& ours, const SharedSettings& theirs) {
   using S = SharedSettings;
   for (const auto field : {&S::max_depth, &S::max_entries, &S::max_bytes, &S::direct_ranks, &S::mapped_ranks,
-                           &S::eager_bytes, &S::chunk_bytes, &S::key_table_slots, &S::direct_speed}) {
+                           &S::eager_bytes, &S::chunk_bytes, &S::key_table_slots, &S::direct_speed, &S::heartbeat_ms}) {
     ours.*field = std::min(ours.*field, theirs.*field);
   }
   ours.device_path = std::min(ours.device_path, theirs.device_path);
@@ -98,7 +98,8 @@ GroupParts connect_world(const Config& config) {
   parts.transport = start_transport(world, *bootstrap);
   const auto all_gather = [&bootstrap](ByteView mine) { return bootstrap->all_gather(mine); };
   parts.detector =
-      make_socket_detector({world.rank, world.hosts, world.name, all_gather, deadline}, bootstrap->local_address());
+      make_socket_detector(world.roster(all_gather, deadline), bootstrap->local_address());
+  parts.open_transport = [](const World& survivors) { return make_ucx_transport(survivors.ucx_options()); };
   return parts;
 }
 

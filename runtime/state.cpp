@@ -12,6 +12,11 @@ Communicator::State::State(detail::GroupParts parts, std::unique_ptr<detail::Jou
   if (journal) journal->connected(group.world(), group.stats());
 }
 
+std::unique_ptr<Communicator::State> Communicator::State::make_child(detail::GroupParts parts, std::unique_ptr<detail::Journal> its_journal) const {
+  if (const std::optional<int> device = devices.bound()) parts.world.settings.device = device;
+  return std::make_unique<State>(std::move(parts), std::move(its_journal));
+}
+
 detail::CallIdentity Communicator::State::identity_of(const ReduceOptions& options, bool in_place) {
   if (!in_place)
     return {CallKind::all_reduce, options.label, 0, options.missing.value_or(Missing::skip), options.non_finite};
@@ -80,7 +85,9 @@ void Communicator::State::rethrow(Call& call) {
       throw;
     }
     const auto* known = dynamic_cast<const Error*>(&error);
-    fail(call, known != nullptr && !known->recoverable() && !known->ranks().empty() ? *known : blame_self(error));
+    const bool may_recover = known != nullptr && detail::is_survivable(*known, group.rank());
+    const bool names_cause = may_recover || (known != nullptr && !known->recoverable() && !known->ranks().empty());
+    fail(call, names_cause ? *known : blame_self(error), may_recover);
   } catch (const abi::__forced_unwind&) {
     fail(call, blame_self(std::runtime_error("its thread was cancelled")));
     throw;
@@ -98,10 +105,16 @@ Error Communicator::State::blame_self(const std::exception& cause) const {
       {group.rank()}};
 }
 
-void Communicator::State::fail(Call& call, const Error& why) noexcept {
+void Communicator::State::fail(Call& call, const Error& why, bool may_recover) noexcept {
   failure = Error(why.code(), call.title() + ": " + why.what(), why.ranks());
-  if (group.detector() != nullptr) group.detector()->leave(why);  // first, as closing a device can be slow
+  if (!may_recover) why_not_recover = failure;
+  if (!may_recover && group.detector() != nullptr) group.detector()->leave(why);
   if (journal) journal->end(group.world(), call.entry(why.what()), group.totals());
+  abandon(why);
+}
+
+void Communicator::State::abandon(const Error& why) noexcept {
+  if (group.detector() != nullptr) group.detector()->retire(why);  // first, as closing a device can be slow
   for (auto& [peer, pair] : pairs) pair.devices.abandon();
   devices.abandon();
   group.abandon(why);

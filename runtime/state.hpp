@@ -77,6 +77,12 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   void gather_each(const Dict& dict, int root, const std::function<void(int, Dict)>& take, const GatherOptions& options,
                    CallSite site, detail::Content content);
 
+  /// `kind` is commit, or recover for the first call of a communicator of survivors.
+  void commit(detail::CallKind kind, const CallOptions& options, CallSite site);
+  std::unique_ptr<State> recover(const RecoverOptions& options, CallSite site);
+  /// For some of these ranks, on the same device.
+  std::unique_ptr<State> make_child(detail::GroupParts parts, std::unique_ptr<detail::Journal> its_journal) const;
+
   /// Tells the other ranks that this one makes no more calls. Any thread may call it; the first reason stands.
   void abort(const Error& why);
   void refuse_if_taking() const {
@@ -95,6 +101,7 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   std::map<int, Pair> pairs;  // by peer
   bool is_taking = false;     // in gather_each, which runs the caller's code
   std::optional<Error> failure;
+  std::optional<Error> why_not_recover;
   std::optional<Error> abort_reason;  // written before is_aborted, and never again
   std::atomic<bool> is_aborted = false;
   std::once_flag aborting;
@@ -112,7 +119,8 @@ struct [[gnu::visibility("hidden")]] Communicator::State {
   }
   [[noreturn]] void rethrow(detail::Call & call);
   Error blame_self(const std::exception& cause) const;
-  void fail(detail::Call & call, const Error& why) noexcept;
+  void fail(detail::Call & call, const Error& why, bool may_recover = false) noexcept;
+  void abandon(const Error& why) noexcept;
 };
 
 /// What the library needs of a Communicator beyond its public face.

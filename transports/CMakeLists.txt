@@ -1,6 +1,6 @@
 add_library(dictcomm_transports OBJECT
-  membership/link.cpp membership/messages.cpp membership/roll_call.cpp membership/failure_detector.cpp
-  membership/socket_detector.cpp
+  membership/failure_detector.cpp membership/heartbeat.cpp membership/link.cpp membership/membership.cpp
+  membership/messages.cpp membership/roll_call.cpp membership/socket_detector.cpp membership/view.cpp
   cuda/deferred_frees.cpp cuda/gpu.cpp cuda/pinned_probe.cpp cuda/queue.cpp
   router.cpp ucx/choices.cpp ucx/cuda_module.cpp ucx/defaults.cpp ucx/exit_gate.cpp ucx/guest.cpp
   ucx/net_devices.cpp ucx/ucx_transport.cpp ucx/worker.cpp)

@@ -41,6 +41,10 @@ class DICTCOMM_API Communicator {
   int size() const;
   /// This rank's place among those on its host.
   int local_rank() const;
+  /// This process's rank at connect(), through any number of recoveries and splits.
+  int original_rank() const;
+  /// The original ranks that the recoveries which led to this communicator have left behind, ascending.
+  std::vector<int> lost() const;
 
   /// Reduces values by key, over the union of all ranks' keys. Every rank gets the same bits.
   [[nodiscard]] Reduced all_reduce(const Dict& dict, const ReduceOptions& options = {},
@@ -121,6 +125,16 @@ class DICTCOMM_API Communicator {
   /// something from it is `call_mismatch`. It throws the errors of those calls, and after a recoverable one may be
   /// called again.
   void join(const CallOptions& options = {}, CallSite site = CallSite::here());
+
+  /// A barrier that returns on all survivors or on none, whichever ranks fail meanwhile: it stands if every survivor had
+  /// entered it. If it stands in spite of a failure, the next call throws that.
+  void commit(const CallOptions& options = {}, CallSite site = CallSite::here());
+  /// A communicator of the survivors, in their order here, with this one's settings. All of them call it, after
+  /// `peer_failed` or `peer_aborted`; more may fail meanwhile. It waits for the async calls, and ends this communicator
+  /// if nothing else has. They must be a strict majority of the ranks that are not proved dead: without that, with
+  /// fewer than `min_size`, or on a rank that has aborted or been left out, it throws `peer_failed`. After any other
+  /// fatal error, it throws that.
+  [[nodiscard]] Communicator recover(const RecoverOptions& options = {}, CallSite site = CallSite::here());
 
   /// Ends this communicator at once. Every other rank throws `peer_aborted` with this reason, from the first call that
   /// this rank has not made, and so does any later call here. Not a collective, and any thread may call it at any time.

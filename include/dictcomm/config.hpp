@@ -76,6 +76,10 @@ struct Config {
   /// process, so the last value given applies. By default 1 GiB, or a quarter of this rank's share of the memory if
   /// that is less; and 512 MiB on a device.
   std::optional<std::uint64_t> pool_bytes{};
+
+  /// DICTCOMM_HEARTBEAT_TIMEOUT: a rank that is stopped or cut off for this long counts as failed, as one that is only
+  /// busy never does. At least 100 ms; where ranks differ, the smallest applies. By default, silence is no failure.
+  Timeout heartbeat_timeout{};
 };
 
 /// Gives back the freed buffers that this process keeps for later calls, on the host and on devices. Any thread may

@@ -11,7 +11,8 @@
 namespace dictcomm {
 
 /// The codes up to `overflow` are recoverable: every rank gets the same one, and the next call works.
-/// After any other, each later call on that communicator throws the first error again.
+/// After any other, each later call on that communicator throws the first error again. After `peer_failed` or
+/// `peer_aborted`, Communicator::recover() gives a new one.
 enum class Errc {
   invalid_argument,
   limit_exceeded,

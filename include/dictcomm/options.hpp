@@ -77,6 +77,11 @@ struct GatherOptions {
   DeviceAllocator allocator{};
 };
 
+struct RecoverOptions {
+  int min_size = 1;   ///< with fewer survivors, recover() throws `peer_failed`
+  Timeout timeout{};  ///< in place of Config::timeout
+};
+
 /// Where a call was made, for error messages. It is a default argument of every call.
 struct CallSite {
   static constexpr CallSite here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {

@@ -8,10 +8,11 @@ target_sources(dictcomm_runtime PRIVATE
   join.cpp
   journal.cpp
   neighbours.cpp
+  regrouping.cpp
   schedule.cpp
   split.cpp
   subtrees.cpp
   trace_file.cpp
   world.cpp)
 target_link_libraries(dictcomm_runtime PRIVATE nlohmann_json::nlohmann_json)
-set_property(SOURCE journal.cpp TARGET_DIRECTORY dictcomm_runtime PROPERTY COMPILE_OPTIONS ${DICTCOMM_COLD})
+set_property(SOURCE journal.cpp regrouping.cpp TARGET_DIRECTORY dictcomm_runtime PROPERTY COMPILE_OPTIONS ${DICTCOMM_COLD})

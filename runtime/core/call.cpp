@@ -37,6 +37,8 @@ std::string_view name(CallKind kind) {
                                          "scatter",
                                          "all_to_all",
                                          "gather_each",
+                                         "commit",
+                                         "recover",
                                          "split",
                                          "join",
                                          "send",
@@ -86,6 +88,18 @@ Call::Call(Group& group, ByteWriter& message, const CallIdentity& identity, cons
 Journal::Entry Call::entry(std::string_view error) const {
   return {
       name(has_joined_ ? CallKind::join : identity_.kind), identity_.label, number_, describe(site_), title(), error};
+}
+
+void Call::meet() {
+  open([this](ByteWriter& /*message*/) { count_as_commit(true); }, concatenate);
+}
+
+/// A commit counts as entered from before a rank sends its header, until it sees trouble in another's. An error that all
+/// ranks throw takes a further round. So none of them has counted a commit that any has thrown that from.
+void Call::count_as_commit(bool counts) {
+  FailureDetector* const detector = group_.detector();
+  if (!is_commit(identity_.kind) || detector == nullptr || counts == detector->is_in_commit()) return;
+  if (!(counts ? detector->enter_commit() : detector->retract_commit())) group_.await_failure();
 }
 
 void Call::begin_message() {
@@ -149,10 +163,13 @@ std::uint64_t Call::read_headers(std::span<const ByteView> messages) {
 
 std::span<const ByteView> Call::resolve_trouble(std::span<const ByteView> messages, const Merge& merge) {
   if ((read_headers(messages) & Header::kJoined) != 0) {
+    count_as_commit(false);
     meet_joined_ranks();
+    count_as_commit(fault_.empty());
     messages = merge_eager(merge);
   }
   const std::uint64_t trouble = read_headers(messages);
+  if (trouble != 0) count_as_commit(false);
   if ((trouble & Header::kMismatch) != 0) {
     // A fault may be the very cause, as when a binding could not read a policy.
     const std::string faults = (trouble & Header::kFault) != 0 ? "; also, " + faults_text(poll(fault_)) : "";

@@ -29,6 +29,8 @@ enum class CallKind : std::uint8_t {
   scatter,
   all_to_all,
   gather_each,
+  commit,
+  recover,
   split,
   join,
   send,
@@ -37,6 +39,7 @@ enum class CallKind : std::uint8_t {
 
 inline bool is_broadcast(CallKind kind) { return kind == CallKind::broadcast || kind == CallKind::broadcast_in_place; }
 inline bool is_gather(CallKind kind) { return kind == CallKind::gather || kind == CallKind::gather_each; }
+inline bool is_commit(CallKind kind) { return kind == CallKind::commit || kind == CallKind::recover; }
 inline bool has_root(CallKind kind) { return is_gather(kind) || is_broadcast(kind) || kind == CallKind::scatter; }
 using dictcomm::name;  // which the next would hide
 std::string_view name(CallKind kind);
@@ -97,6 +100,9 @@ class Call {
       messages = resolve_trouble(messages, merge);
     return std::span(payloads_).first(messages.size());
   }
+
+  /// All of a call that moves nothing: a barrier or a commit.
+  void meet();
 
   /// A further round, after which all ranks throw if `attempt()` has thrown on any. It ends the life of earlier
   /// messages.
@@ -189,6 +195,7 @@ class Call {
   std::uint64_t read_headers(std::span<const ByteView> messages);
   std::span<const ByteView> resolve_trouble(std::span<const ByteView> messages, const Merge& merge);
   void meet_joined_ranks();
+  void count_as_commit(bool counts);
   [[noreturn]] void reject_mismatch(std::string_view remedy);
   [[noreturn]] void reject_fault();
   std::string identity_text() const;

@@ -22,19 +22,23 @@ constexpr auto kLastWords = 50ms;
 constexpr auto kLongestLastWords = 500ms;
 // UCX may notice a broken link before the failure detector has heard why it broke.
 constexpr auto kUnexplained = 750ms;
-// A wait looks at the clock far more often than this, unless its process is stopped.
-constexpr auto kAbsence = 500ms;
 // The failure detector drops a question that follows another within 200 ms.
 constexpr auto kSecondQuestion = 300ms;
 // A send or a recv that has waited for this long tells all ranks, and gets a control link to its peer.
 constexpr auto kSlowTransfer = 250ms;
 constexpr auto kNextWatch = 1s;
 
-milliseconds time_to_answer(int ranks) { return 1s + ranks * 10ms; }
+}  // namespace
 
 std::string seconds(milliseconds time) { return fmt::format("{:g} s", static_cast<double>(time.count()) / 1e3); }
 
-}  // namespace
+Error interruption(const World& world) {
+  return {Errc::peer_aborted, world.name({world.rank}) + " was interrupted", {world.rank}};
+}
+
+bool is_survivable(const Error& why, int rank) {
+  return why.code() == Errc::peer_failed || (why.code() == Errc::peer_aborted && why.ranks() != std::vector{rank});
+}
 
 std::string describe(CallSite site) {
   const std::string_view file = site.file != nullptr ? site.file : "";
@@ -42,7 +46,7 @@ std::string describe(CallSite site) {
 }
 
 std::string Deadline::Entry::title() const {
-  if (number == 0) return "connect";
+  if (number == 0) return std::string(kind.empty() ? "connect" : kind);
   const std::string way = peer == kAllRanks ? "" : fmt::format(" {} rank {}", kind == "send" ? "to" : "from", peer);
   return fmt::format("{} #{}{}{}", kind, number, way, label.empty() ? "" : ' ' + quote(label));
 }
@@ -90,11 +94,7 @@ milliseconds Deadline::waited(Time now) {
 void Deadline::check_interruption() {
   if (!world_.interrupted || parts_.clock->now() < next_interruption_check_) return;
   next_interruption_check_ = parts_.clock->now() + kInterruptionPeriod;
-  if (world_.interrupted()) throw interruption();
-}
-
-Error Deadline::interruption() const {
-  return {Errc::peer_aborted, world_.name({world_.rank}) + " was interrupted", {world_.rank}};
+  if (world_.interrupted()) throw interruption(world_);
 }
 
 milliseconds Deadline::check_peers(Time now, Time::duration idle) {
@@ -128,7 +128,7 @@ milliseconds Deadline::check_peers(Time now, Time::duration idle) {
 }
 
 control::Wait Deadline::own_wait() const {
-  return {world_.rank, 0, call_->peer, collectives_[last_].number, fmt::format("{} ({})", title(), describe(site_)),
+  return {0, world_.rank, 0, call_->peer, collectives_[last_].number, fmt::format("{} ({})", title(), describe(site_)),
           transfers_};
 }
 
@@ -228,8 +228,9 @@ std::optional<Error> Deadline::find_missing(Time now, milliseconds after) {
   std::vector<int> ranks;
   const auto blame = [&](const std::vector<int>& group, const char* one, const char* many) {
     if (group.empty()) return;
-    text += (text.empty() ? "" : "; ") +
-            fmt::format(fmt::runtime(group.size() == 1 ? one : many), world_.name(group), seconds(after), previous);
+    std::string_view form = group.size() == 1 ? one : many;
+    if (call_->number == 0 && form.ends_with("{}")) form = form.substr(0, form.rfind(';'));  // there is no last call
+    text += (text.empty() ? "" : "; ") + fmt::format(fmt::runtime(form), world_.name(group), seconds(after), previous);
     ranks.insert(ranks.end(), group.begin(), group.end());
   };
   blame(late, "{} has not arrived after {}; its last call was {}",

@@ -16,6 +16,17 @@ namespace dictcomm::detail {
 
 /// Such as "train.cpp:88".
 std::string describe(CallSite site);
+/// Such as "1.5 s".
+std::string seconds(std::chrono::milliseconds time);
+/// What a rank throws once Config::interrupted has said so.
+Error interruption(const World& world);
+/// Whether that is the failure of other ranks, which this one may outlive.
+bool is_survivable(const Error& why, int rank);
+
+/// A wait looks at the clock far more often than this, unless its process is stopped.
+inline constexpr std::chrono::milliseconds kAbsence{500};
+/// After which a rank that has been asked where it is counts as silent.
+inline std::chrono::milliseconds time_to_answer(int ranks) { return std::chrono::milliseconds(1000 + 10 * ranks); }
 
 /// Decides when a call that is waiting warns and when it gives up, and whom it blames.
 class Deadline {
@@ -47,7 +58,6 @@ class Deadline {
   void check_device(Time now);
   /// Throws `peer_aborted` if Config::interrupted says so. Those two call it.
   void check_interruption();
-  Error interruption() const;
 
  private:
   struct Entry {

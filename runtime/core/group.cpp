@@ -44,6 +44,7 @@ Group::Group(GroupParts parts)
     synchronise();
     route();
   } catch (const Error& error) {
+    if (detector() != nullptr && !is_survivable(error, rank())) detector()->leave(error);
     abandon(error);
     throw Error(error.code(), fmt::format("connect: {}", error.what()), error.ranks());
   }
@@ -244,7 +245,7 @@ void Group::wait_until(const Condition& done) {
 }
 
 void Group::abandon(const Error& why) noexcept {
-  if (parts_.detector) parts_.detector->leave(why);
+  if (parts_.detector) parts_.detector->retire(why);
   if (parts_.transport) parts_.transport->abandon();
 }
 

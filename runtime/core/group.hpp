@@ -28,6 +28,7 @@ class Group {
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
 
+  const GroupParts& parts() const { return parts_; }
   const World& world() const { return parts_.world; }
   /// These two are null in a world of one.
   Transport* transport() const { return transport_; }
@@ -97,8 +98,10 @@ class Group {
   void release() {
     if (transport_ != nullptr) transport_->release();
   }
-  /// Tells the other ranks why this one makes no more calls, and drops all links.
+  /// Tells the other ranks why this one makes no more calls here, and drops the transport. It stays a member.
   void abandon(const Error& why) noexcept;
+  /// Once the Group of the survivors has it.
+  void release_detector() { parts_.detector.reset(); }
 
  private:
   void route();

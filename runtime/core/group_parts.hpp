@@ -1,4 +1,5 @@
 #pragma once
+#include <functional>
 #include <memory>
 
 #include "base/clock.hpp"
@@ -12,8 +13,10 @@ namespace dictcomm::detail {
 struct GroupParts {
   World world;
   std::unique_ptr<Transport> transport{};       ///< none in a world of one
-  std::unique_ptr<FailureDetector> detector{};  ///< likewise
+  std::shared_ptr<FailureDetector> detector{};  ///< likewise; it passes on to the Group of the survivors
   TimeSource* clock = &real_time();
+  /// A transport for the survivors, which shares nothing with any other. Its peers are yet to be set.
+  std::function<std::unique_ptr<Transport>(const World&)> open_transport{};
 };
 
 }  // namespace dictcomm::detail

@@ -63,16 +63,17 @@ void split(Call& call, int color, const Timeout& timeout, const std::function<vo
   Group& parent = call.group();
   const std::vector<int> members = ranks_with(call, color);
   Meeting meeting(parent, members);
-  GroupParts parts{.world = parent.world().of(members), .clock = &parent.clock()};
+  GroupParts parts{.world = parent.world().of(members), .clock = &parent.clock(), .open_transport = parent.parts().open_transport};
   World& world = parts.world;
   world.settings.connect_timeout = std::min(timeout.value_or(world.settings.timeout), kLongestTimeout);
+  world.settings.min_ranks = 1;  // that is for the whole job
   try {
     if (world.size > 1) {
       parts.transport = parent.transport()->branch();
       parts.transport->set_peers(world.rank, meeting.all_gather(parts.transport->address()));
       const auto all_gather = [&meeting](ByteView mine) { return meeting.all_gather(mine); };
       const Time deadline = parent.clock().now() + world.settings.connect_timeout;
-      parts.detector = parent.detector()->branch({world.rank, world.hosts, world.name, all_gather, deadline});
+      parts.detector = parent.detector()->branch(world.roster(all_gather, deadline));
     }
     meeting.await_other_groups();
     start(std::move(parts));

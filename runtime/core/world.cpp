@@ -12,6 +12,8 @@ World World::of(const std::vector<int>& ranks) const {
   world.hosts.clear();
   std::map<int, int> numbers;
   for (const int member : ranks) world.hosts.push_back(numbers.emplace(hosts[member], numbers.size()).first->second);
+  world.originals.clear();
+  for (const int member : ranks) world.originals.push_back(original(member));
   world.settings.pool_bytes.reset();  // a later connect() may have set another
   return world;
 }

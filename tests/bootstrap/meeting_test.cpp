@@ -159,9 +159,9 @@ TEST(Meeting, ChecksVersionsThroughTheCallersAllGather) {
   Bytes later = of_version_99(Admitted{});
   later.resize(6);
   EXPECT_EQ(outcome(later),
-            "bootstrap [2 3] the protocol is version 6 on ranks 0-1, but version 99 on ranks 2-3; run the same "
+            "bootstrap [2 3] the protocol is version 7 on ranks 0-1, but version 99 on ranks 2-3; run the same "
             "dictcomm on all ranks");
-  EXPECT_CONTAINS(outcome(old), "bootstrap [2 3] the protocol is version 6 on ranks 0-1, but older or not dictcomm's");
+  EXPECT_CONTAINS(outcome(old), "bootstrap [2 3] the protocol is version 7 on ranks 0-1, but older or not dictcomm's");
 }
 
 TEST(SlowMeeting, WarnsOnceOfWhoIsMissing) {

@@ -79,13 +79,13 @@ TEST(FailureDetector, AGoodbyeFailsOnlyLaterCalls) {
 class Unlinked final : public FailureDetector {
  public:
   explicit Unlinked(std::mutex& mutex)
-      : FailureDetector(0, RankNames(std::vector<std::string>(kRanks, "nobody")), real_time(), mutex) {}
+      : FailureDetector(0, RankNames(std::vector<std::string>(kRanks, "nobody")), {}, real_time(), mutex) {}
 
-  void lose_link_to(int peer) { spread(control::Death{peer, ""}); }
+  void lose_link_to(int peer) { lose_link(peer, ""); }
   std::vector<int> dead_in_news() const {
     std::vector<int> dead;
-    for (const control::Message& message : news()) {
-      if (const auto* death = std::get_if<control::Death>(&message)) dead.push_back(death->rank);
+    for (const control::Message& message : news(3)) {
+      if (const auto* loss = std::get_if<control::Loss>(&message)) dead.push_back(loss->id);
     }
     return dead;
   }
@@ -96,12 +96,13 @@ class Unlinked final : public FailureDetector {
 
  private:
   Detector branch(const Roster& /*roster*/) const override { return nullptr; }
-  void send_to_neighbours(const control::Message& /*message*/) override {}
+  void send(const control::Message& /*message*/, const Choice& /*is_for*/) override {}
+  void hang_up(const Choice& /*is_for*/, bool /*at_once*/) override {}
   bool has_link_to(int /*peer*/) const override { return false; }
   Reply dial(Lock& /*lock*/, int /*peer*/, std::chrono::milliseconds /*patience*/) override { return Reply::none; }
   void leave_word(Lock& /*lock*/, int /*peer*/, const std::vector<control::Message>& /*messages*/,
                   std::chrono::milliseconds /*patience*/) override {}
-  bool start_roll_call() override { return false; }
+  bool start_calling_rolls() override { return false; }
   void wait(Lock& /*lock*/, Time /*until*/) override {}
   void notify() override {}
   void catch_up(Lock& /*lock*/) override {}

@@ -13,7 +13,9 @@ class ControlLinks {
   ~ControlLinks();
 
   /// One for each process, with their first links made.
-  std::vector<std::unique_ptr<detail::FailureDetector>> connect(const detail::RankNames& names);
+  std::vector<std::unique_ptr<detail::FailureDetector>> connect(const detail::RankNames& names, Timeout heartbeat_timeout);
+  /// Is called whenever a rank sends a message to its neighbours.
+  void observe(std::function<void(const detail::control::Message&)> observer) { observer_ = std::move(observer); }
 
  private:
   class Detector;
@@ -21,6 +23,7 @@ class ControlLinks {
   struct Socket;
 
   Network& network_;
+  std::function<void(const detail::control::Message&)> observer_;
   // They outlive their detectors, as messages do.
   std::vector<std::unique_ptr<Listener>> listeners_;  // by address
   std::vector<std::unique_ptr<Socket>> sockets_;

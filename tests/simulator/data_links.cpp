@@ -47,7 +47,7 @@ class DataLinks::Transport final : public detail::Transport {
         port_(*links.ports_.emplace_back(std::make_unique<Port>(Port{process}))) {}
   ~Transport() override { port_.is_closed = true; }
 
-  std::unique_ptr<detail::Transport> branch() override { return std::make_unique<Transport>(links_, port_.process); }
+  std::unique_ptr<detail::Transport> branch() override { return links_.open(port_.process); }
   Bytes address() const override { return joined(std::array{std::as_bytes(std::span<const int>(&address_, 1))}); }
   void set_peers(int rank, std::vector<Bytes> addresses) override {
     std::vector<int> peers;
@@ -142,7 +142,8 @@ class DataLinks::Transport final : public detail::Transport {
     require(peer != rank_ && !message->bytes.empty(), "sends nothing, or to itself, as it sends to", peer);
     port_.process.count_message(port_of(peer).process, message->bytes.size(), is_eager);
     sends_.push_back({peer, {parts.begin(), parts.end()}, message});
-    network_.carry(wire_to(peer), message->bytes.size(), [&port = port_of(peer), from = rank_, message] {
+    network_.carry(wire_to(peer), message->bytes.size(), [&network = network_, &sender = port_.process, &port = port_of(peer), from = rank_, message] {
+      if (sender.is_dead() && network.drops_last_words({&sender, &port.process})) return;
       port.arrived[from].push_back(message);
       port.process.notify_of_data();
     });
@@ -196,6 +197,8 @@ class DataLinks::Transport final : public detail::Transport {
 
 DataLinks::DataLinks(Network& network) : network_(network) {}
 DataLinks::~DataLinks() = default;
+
+std::unique_ptr<detail::Transport> DataLinks::open(Process& process) { return std::make_unique<Transport>(*this, process); }
 
 std::vector<std::unique_ptr<detail::Transport>> DataLinks::connect(int processes) {
   std::vector<int> addresses(processes);

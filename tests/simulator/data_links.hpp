@@ -17,6 +17,7 @@ class DataLinks {
 
   /// One for each process, with their peers set.
   std::vector<std::unique_ptr<detail::Transport>> connect(int processes);
+  std::unique_ptr<detail::Transport> open(Process& process);
   /// Whether a rank has been given what lay in a sender's memory after that sender's call had failed.
   bool has_given_garbage() const { return has_given_garbage_; }
 

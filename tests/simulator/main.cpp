@@ -8,6 +8,7 @@
 #include <map>
 
 #include "tests/simulator/promises.hpp"
+#include "tests/simulator/training.hpp"
 
 namespace dictcomm::sim {
 namespace {
@@ -33,7 +34,7 @@ void name_seed_if_stopped(std::uint64_t seed) {
   alarm(kSecondsForASeed);
 }
 
-bool report(const Scenario& scenario, const std::vector<std::string>& broken) {
+bool report(const auto& scenario, const std::vector<std::string>& broken) {
   if (broken.empty()) return true;
   fmt::print("FAILED {}\n", scenario.describe());
   for (std::size_t i = 0; i < std::min(broken.size(), kMostLines); ++i) fmt::print("  {}\n", broken[i]);
@@ -41,26 +42,35 @@ bool report(const Scenario& scenario, const std::vector<std::string>& broken) {
   return false;
 }
 
-bool sweep(std::uint64_t first, std::uint64_t count) {
-  std::map<std::string_view, std::uint64_t> seen{{"results", 0}};
-  for (const Errc code : {Errc::invalid_argument, Errc::call_mismatch, Errc::schema_mismatch, Errc::missing_key,
-                          Errc::peer_failed, Errc::peer_aborted, Errc::timeout})
-    seen[name(code)] = 0;
+using Counts = std::map<std::string, std::uint64_t>;
+
+void count_events(const Record& record, Counts& seen) {
+  for (const std::vector<Outcome>& outcomes : record.outcomes) {
+    for (const Outcome& outcome : outcomes) ++seen[std::string(outcome.error ? name(outcome.error->code()) : "results")];
+  }
+}
+
+void count_events(const History& history, Counts& seen) {
+  for (const auto& [event, times] : history.events) seen[event] += times;
+}
+
+/// `scenario_for` gives what a seed means. Enough seeds must reach each of the `events`.
+bool sweep(std::uint64_t first, std::uint64_t count, auto scenario_for, const std::vector<std::string>& events) {
+  Counts seen;
+  for (const std::string& event : events) seen[event] = 0;
   int failures = 0;
   std::uint64_t seed = first;
   for (; seed < first + count && failures < kMostFailures; ++seed) {
     name_seed_if_stopped(seed);
-    const Scenario scenario = scenario_of(seed);
-    const Record record = run(scenario);
+    const auto scenario = scenario_for(seed);
+    const auto record = run(scenario);
     std::vector<std::string> broken = broken_promises(scenario, record);
-    if (seed % kRepeatOneIn == 0 && run(scenario_of(seed)).fingerprint != record.fingerprint)
+    if (seed % kRepeatOneIn == 0 && run(scenario_for(seed)).fingerprint != record.fingerprint)
       broken.emplace_back("a second run of this seed goes differently");
     failures += report(scenario, broken) ? 0 : 1;
-    for (const std::vector<Outcome>& outcomes : record.outcomes) {
-      for (const Outcome& outcome : outcomes) ++seen[outcome.error ? name(outcome.error->code()) : "results"];
-    }
+    count_events(record, seen);
   }
-  fmt::print("seeds {} to {}: {} failed. The ranks' calls came to:", first, seed - 1, failures);
+  fmt::print("seeds {} to {}: {} failed. The ranks saw:", first, seed - 1, failures);
   for (const auto& [what, times] : seen) fmt::print(" {} {};", times, what);
   const bool is_narrow =
       seed - first >= kSeedsToSeeAll && std::ranges::any_of(seen, [](const auto& each) { return each.second == 0; });
@@ -68,16 +78,24 @@ bool sweep(std::uint64_t first, std::uint64_t count) {
   return failures == 0 && !is_narrow;
 }
 
-bool place(std::uint64_t first, std::uint64_t count) {
-  int failures = 0;
-  std::uint64_t seed = first;
-  for (; seed < first + count && failures < kMostFailures; ++seed) {
-    name_seed_if_stopped(seed);
-    const Scenario scenario = placement_scenario(seed);
-    failures += report(scenario, broken_promises(scenario, run(scenario))) ? 0 : 1;
+std::vector<std::string> call_events() {
+  std::vector<std::string> events{"results"};
+  for (const Errc code : {Errc::invalid_argument, Errc::call_mismatch, Errc::schema_mismatch, Errc::missing_key,
+                          Errc::peer_failed, Errc::peer_aborted, Errc::timeout})
+    events.emplace_back(name(code));
+  return events;
+}
+
+bool replay_training(std::uint64_t seed) {
+  const Training training = training_of(seed);
+  fmt::print("{}\n", training.describe());
+  std::fflush(stdout);
+  const History history = run(training);
+  for (int rank = 0; rank < training.size(); ++rank) {
+    fmt::print("rank {}\n", rank);
+    for (const std::string& line : history.lives[rank].diary) fmt::print("  {}\n", line);
   }
-  fmt::print("placements {} to {}: {} failed\n", first, seed - 1, failures);
-  return failures == 0;
+  return report(training, broken_promises(training, history));
 }
 
 bool replay(std::uint64_t seed) {
@@ -131,13 +149,18 @@ int run_command(std::span<char*> words) {
     if (error != std::errc() || end != word.data() + word.size()) words = {};
   }
   const std::string_view command = words.empty() ? "" : words[0];
-  if (command == "seeds" && numbers.size() == 2 && numbers[1] != 0) return sweep(numbers[0], numbers[1]) ? 0 : 1;
-  if (command == "placements" && numbers.size() == 2 && numbers[1] != 0) return place(numbers[0], numbers[1]) ? 0 : 1;
+  if (numbers.size() == 2 && numbers[1] != 0) {
+    if (command == "seeds") return sweep(numbers[0], numbers[1], scenario_of, call_events()) ? 0 : 1;
+    if (command == "placements") return sweep(numbers[0], numbers[1], placement_scenario, {}) ? 0 : 1;
+    if (command == "training") return sweep(numbers[0], numbers[1], training_of, training_events()) ? 0 : 1;
+  }
+  if (command == "replay-training" && numbers.size() == 1) return replay_training(numbers[0]) ? 0 : 1;
   if (command == "replay" && numbers.size() == 1) return replay(numbers[0]) ? 0 : 1;
   if (command == "scale" && numbers.size() == 1 && numbers[0] != 0 && numbers[0] <= 16'384)
     return scale(static_cast<int>(numbers[0])) ? 0 : 1;
   fmt::print(stderr,
-             "Usage: dictcomm_simulator seeds|placements FIRST COUNT | replay SEED | scale RANKS (up to 16384)\n");
+             "Usage: dictcomm_simulator seeds|training|placements FIRST COUNT | replay|replay-training SEED | "
+"scale RANKS (up to 16384)\n");
   return 2;
 }
 

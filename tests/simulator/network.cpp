@@ -14,7 +14,7 @@ void Process::kill() {
 }
 
 Network::Network(const std::vector<int>& hosts, const Weather& weather, std::uint64_t seed)
-    : weather_(weather), random_(seed) {
+    : seed_(seed), weather_(weather), random_(seed) {
   for (int id = 0; id < std::ssize(hosts); ++id) processes_.emplace_back(scheduler_, id, hosts[id]);
 }
 
@@ -25,7 +25,7 @@ Duration Network::delay() {
 }
 
 void Network::carry(Wire& wire, std::size_t bytes, std::function<void()> arrive) {
-  const Time departure = is_cut(*wire.from, *wire.to) ? cut_until_ : scheduler_.now();
+  const Time departure = std::max(end_of_cuts(*wire.from, *wire.to), scheduler_.now());
   wire.last_arrival = std::max(wire.last_arrival, departure == kNever ? kNever : departure + delay());
   const std::int64_t when = wire.last_arrival.time_since_epoch().count();
   for (const std::int64_t fact : {when, std::int64_t{wire.from->id()} << 32 | wire.to->id(), std::int64_t(bytes)})
@@ -33,14 +33,20 @@ void Network::carry(Wire& wire, std::size_t bytes, std::function<void()> arrive)
   scheduler_.at(wire.last_arrival, std::move(arrive));
 }
 
-void Network::cut(std::vector<int> side, Time until) {
-  cut_off_ = std::move(side);
-  cut_until_ = until;
+void Network::cut(std::vector<int> side, Time until) { cuts_.push_back({std::move(side), until}); }
+
+Time Network::end_of_cuts(const Process& one, const Process& other) const {
+  Time end{};
+  for (const Cut& cut : cuts_) {
+    if (std::ranges::binary_search(cut.side, one.id()) != std::ranges::binary_search(cut.side, other.id()))
+      end = std::max(end, cut.until);
+  }
+  return end;
 }
 
-bool Network::is_cut(const Process& one, const Process& other) const {
-  return scheduler_.now() < cut_until_ &&
-         std::ranges::count(cut_off_, one.id()) != std::ranges::count(cut_off_, other.id());
+bool Network::drops_last_words(const Wire& wire) const {
+  return weather_.loses_last_words && (wire.from->is_dead() || wire.to->is_stopped() || is_cut(*wire.from, *wire.to)) &&
+         (detail::mix_hash(seed_, std::uint64_t(wire.from->id()) << 32 | wire.to->id()) >> 20) % 2 == 0;
 }
 
 void Network::breach(const std::string& why) {

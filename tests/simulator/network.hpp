@@ -1,5 +1,6 @@
 // The processes of a simulated job, and what lies between them: delays, cuts and deaths.
 #pragma once
+#include <algorithm>
 #include <deque>
 #include <set>
 #include <stdexcept>
@@ -19,6 +20,9 @@ struct Weather {
   int hiccup_one_in = 0;                             ///< messages, of which one takes up to 5 ms; 0 for none
   int unbuffered_one_in = 0;                         ///< sends, of which one is done only once it has been received
   bool is_shm = false;                               ///< within each host; see Transport::is_shm
+  /// Whether bytes that are still on their way may be lost with a socket: a dead rank's, or one that is closed on a rank
+  /// that is stopped or cut off.
+  bool loses_last_words = false;
 };
 
 /// What a process has sent as data.
@@ -44,10 +48,14 @@ class Process final : public detail::TimeSource {
   void notify_of_data() { scheduler_.notify(awaiting_data_); }
 
   /// Its calls make no progress until then. Its failure detector goes on.
-  void stall(Time until) { stalled_until_ = until; }
+  void stall(Time until) { stalled_until_ = std::max(stalled_until_, until); }
   void await_end_of_stall() {
-    if (now() < stalled_until_) scheduler_.sleep(stalled_until_ - now());
+    while (now() < stalled_until_) scheduler_.sleep(stalled_until_ - now());
   }
+  /// Nothing of it runs until then, as after SIGSTOP.
+  void stop(Time until) { stall(stopped_until_ = std::max(stopped_until_, until)); }
+  Time stopped_until() const { return stopped_until_; }
+  bool is_stopped() const { return now() < stopped_until_; }
 
   void count_message(const Process& to, std::size_t bytes, bool is_eager) {
     traffic_.peers.insert(to.id());
@@ -70,6 +78,7 @@ class Process final : public detail::TimeSource {
   Traffic traffic_;
   Scheduler::Waiters awaiting_data_;
   Time stalled_until_{};
+  Time stopped_until_{};
   bool is_dead_ = false;
   std::vector<std::function<void()>> at_death_;
 };
@@ -94,9 +103,11 @@ class Network {
   /// Runs `arrive` at the other end, after a delay.
   void carry(Wire& wire, std::size_t bytes, std::function<void()> arrive);
   Duration delay();
-  /// Parts these processes from the rest. As with TCP, nothing breaks, and what is sent meanwhile arrives at `until`.
+  /// Parts these processes, ascending, from the rest. As with TCP, nothing breaks, and what is sent meanwhile arrives at `until`.
   void cut(std::vector<int> side, Time until);
-  bool is_cut(const Process& one, const Process& other) const;
+  bool is_cut(const Process& one, const Process& other) const { return end_of_cuts(one, other) > scheduler_.now(); }
+  /// Whether all that is still on its way there is lost, if the sender's socket closes now.
+  bool drops_last_words(const Wire& wire) const;
 
   /// The library has broken the contract of Transport. Keeps the reason for the report, and throws.
   [[noreturn]] void breach(const std::string& why);
@@ -105,12 +116,19 @@ class Network {
   std::uint64_t fingerprint() const { return fingerprint_; }
 
  private:
+  struct Cut {
+    std::vector<int> side;
+    Time until;
+  };
+
+  Time end_of_cuts(const Process& one, const Process& other) const;
+
+  std::uint64_t seed_;
   Scheduler scheduler_;
   Weather weather_;
   Random random_;
   std::deque<Process> processes_;
-  std::vector<int> cut_off_;
-  Time cut_until_{};
+  std::vector<Cut> cuts_;
   std::vector<std::string> breaches_;
   std::uint64_t fingerprint_ = 0;
 };

@@ -1,10 +1,6 @@
 #include "tests/simulator/run.hpp"
 
-#include <fmt/format.h>
-
 #include "runtime/state.hpp"
-#include "tests/simulator/control_links.hpp"
-#include "tests/simulator/data_links.hpp"
 #include "tests/support/checks.hpp"
 
 namespace dictcomm::sim {
@@ -13,22 +9,17 @@ namespace {
 using namespace std::chrono_literals;
 using Kind = Fault::Kind;
 
-constexpr auto kLongestJob = 60s;
-
 class Job {
  public:
   explicit Job(const Scenario& scenario)
-      : scenario_(scenario), fault_(scenario.fault), network_(scenario.hosts, scenario.weather, scenario.seed) {}
+      : scenario_(scenario), fault_(scenario.fault), cluster_(scenario.hosts, scenario.weather, scenario.seed) {}
 
   Record run() {
-    const int size = scenario_.size();
-    record_.outcomes.resize(size);
-    std::vector<detail::GroupParts> parts = connect();
-    for (int rank = 0; rank < size; ++rank)
-      scheduler().spawn([this, rank, &parts] { be_rank(network_.process(rank), std::move(parts[rank])); });
-    record_.has_ended = scheduler().run(kStart + kLongestJob);
-    record_.has_given_garbage = data_.has_given_garbage();
-    record_.breaches.insert(record_.breaches.begin(), network_.breaches().begin(), network_.breaches().end());
+    record_.outcomes.resize(scenario_.size());
+    record_.has_ended =
+        cluster_.run(scenario_.settings, [this](Process& process, Communicator& comm) { be_rank(process, comm); });
+    record_.has_given_garbage = cluster_.data().has_given_garbage();
+    record_.breaches = cluster_.breaches();
     record_.fingerprint = network_.fingerprint();
     return std::move(record_);
   }
@@ -36,58 +27,17 @@ class Job {
  private:
   Scheduler& scheduler() { return network_.scheduler(); }
 
-  /// In place of the bootstrap.
-  std::vector<detail::GroupParts> connect() {
-    detail::World world;
-    world.size = scenario_.size();
-    world.is_crowded = true;  // nothing changes while a fiber spins
-    world.hosts = scenario_.hosts;
-    std::vector<std::string> processes;
-    processes.reserve(world.size);
-    for (const int host : world.hosts) processes.push_back(fmt::format("host{}", host));
-    world.name = detail::RankNames(std::move(processes));
-    world.settings.timeout = world.settings.connect_timeout = kTimeout;
-    world.settings.pool_bytes = 0;
-    world.settings.shared = scenario_.settings;
-    world.settings.own_max_bytes = scenario_.settings.max_bytes;
-    world.settings.own_max_entries = scenario_.settings.max_entries;
-    world.warn = [](std::string_view /*warning*/) {};
-
-    std::vector<detail::GroupParts> parts;
-    for (; world.rank < world.size; ++world.rank)
-      parts.push_back({.world = world, .clock = &network_.process(world.rank)});
-    if (world.size == 1) return parts;
-    auto transports = data_.connect(world.size);
-    auto detectors = control_.connect(world.name);
-    for (int rank = 0; rank < world.size; ++rank) {
-      parts[rank].transport = std::move(transports[rank]);
-      parts[rank].detector = std::move(detectors[rank]);
-    }
-    return parts;
-  }
-
   /// It goes on after errors of any kind, so that the checks see what later calls do.
-  void be_rank(Process& process, detail::GroupParts parts) {
-    try {
-      Communicator comm = detail::CommunicatorAccess::make(std::move(parts));
-      await_all_ranks();
-      for (std::size_t step = 0; step < scenario_.steps.size(); ++step) {
-        if (network_.random().one_in(4)) scheduler().sleep(4 * network_.delay());  // the program's own work
-        if (step == fault_.step && fault_.kind != Kind::none && process.id() == fault_.ranks[0]) {
-          if (fault_.kind == Kind::exit) return;
-          start_fault(comm);
-        }
-        if (process.is_dead()) return;
-        make_step(process, comm, scenario_.steps[step]);
+  void be_rank(Process& process, Communicator& comm) {
+    for (std::size_t step = 0; step < scenario_.steps.size(); ++step) {
+      if (network_.random().one_in(4)) scheduler().sleep(4 * network_.delay());  // the program's own work
+      if (step == fault_.step && fault_.kind != Kind::none && process.id() == fault_.ranks[0]) {
+        if (fault_.kind == Kind::exit) return;
+        start_fault(comm);
       }
-    } catch (const std::exception& error) {
-      record_.breaches.push_back(fmt::format("rank {}: {}", process.id(), error.what()));
+      if (process.is_dead()) return;
+      make_step(process, comm, scenario_.steps[step]);
     }
-  }
-
-  /// Faults strike calls, and not connect().
-  void await_all_ranks() {
-    ++connected_ < scenario_.size() ? scheduler().wait(awaiting_all_, kNever) : scheduler().notify(awaiting_all_);
   }
 
   void start_fault(Communicator& comm) {
@@ -130,11 +80,8 @@ class Job {
 
   const Scenario& scenario_;
   const Fault& fault_;
-  Network network_;
-  DataLinks data_{network_};
-  ControlLinks control_{network_};
-  int connected_ = 0;
-  Scheduler::Waiters awaiting_all_;
+  Cluster cluster_;
+  Network& network_ = cluster_.network();
   Record record_;
 };
 

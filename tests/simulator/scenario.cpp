@@ -7,6 +7,7 @@
 
 #include "base/hash.hpp"
 #include "base/rank_list.hpp"
+#include "tests/simulator/training.hpp"
 
 namespace dictcomm::sim {
 namespace {
@@ -63,7 +64,50 @@ Fault any_fault(Random& random, const Scenario& scenario) {
   return fault;
 }
 
+Weather any_weather(Random& random) {
+  return {random.one_of({1us, 20us, 500us}), random.one_of({0, 0, 30}), random.one_of({0, 1, 3}), random.one_in(2)};
+}
+
+Blow any_blow(Random& random, const Training& training, bool is_first) {
+  using enum Blow::Kind;
+  using enum Blow::Moment;
+  Blow blow{};
+  blow.kind = random.one_of({death, death, death, death, stop, stop, cut, cut, cut, abort, exit, refusal});
+  std::set<int> ranks{random.one_in(4) ? 0 : random.below(training.size())};
+  for (int more = blow.kind <= cut && random.one_in(2) ? random.below(training.size()) : 0; more > 0; --more)
+    ranks.insert(random.below(training.size()));
+  blow.ranks.assign(ranks.begin(), ranks.end());
+  blow.moment =
+      is_first ? random.one_of({step, commit}) : random.one_of({step, commit, recover, recover, roll_call, verdict, any});
+  blow.moments_to_skip = random.below(training.size() * (blow.moment <= commit ? 2 : 1));
+  blow.after = up_to(random, blow.moment == any ? random.one_of<Duration>({100ms, 3 * kHeartbeat})
+                                                : random.one_of({1, 4, 32}) * training.weather.latency);
+  if (blow.kind != stop && blow.kind != cut) return blow;
+  // Harmless; ending just as the others give up, or have gone on; or past the timeout of a call.
+  const Duration longest = blow.kind == cut ? Duration::max() : 2 * kTimeout;
+  blow.lasting = random.one_of<Duration>({1ns + up_to(random, kHeartbeat / 5), kHeartbeat / 2 + up_to(random, kHeartbeat),
+                                          2 * kHeartbeat + up_to(random, 2 * kHeartbeat), longest});
+  return blow;
+}
+
 }  // namespace
+
+Training training_of(std::uint64_t seed) {
+  Random random(detail::mix_hash(3, seed));
+  Training training;
+  training.seed = seed;
+  const int size = 2 + random.below(random.one_in(40) ? 63 : random.one_in(8) ? 19 : 7);
+  training.hosts = any_placement(random, size, 1 + random.below(size));
+  training.settings = any_settings(random);
+  if (!random.one_in(4)) training.settings.heartbeat_ms = kHeartbeat.count();
+  training.weather = any_weather(random);
+  training.weather.loses_last_words = true;
+  training.steps = 2 + random.below(4);
+  training.elements = random.one_of({1, 1, 100});
+  for (int count = random.one_of({1, 1, 2, 2, 3, 4, 6}); count > 0; --count)
+    training.blows.push_back(any_blow(random, training, training.blows.empty()));
+  return training;
+}
 
 Scenario scenario_of(std::uint64_t seed) {
   Random random(detail::mix_hash(1, seed));
@@ -73,8 +117,7 @@ Scenario scenario_of(std::uint64_t seed) {
   scenario.hosts = random.one_in(3) ? any_placement(random, size, 1 + random.below(size))
                                     : hosts_in_blocks(size, random.one_of({1, 2, 4, size, size}));
   scenario.settings = any_settings(random);
-  scenario.weather = {random.one_of({1us, 20us, 500us}), random.one_of({0, 0, 30}), random.one_of({0, 1, 3}),
-                      random.one_in(2)};
+  scenario.weather = any_weather(random);
   StepMaker maker(random, size);
   for (int count = 2 + random.below(8); count > 0; --count) scenario.steps.push_back(maker.any());
   scenario.fault = any_fault(random, scenario);

@@ -4,13 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "base/settings.hpp"
-#include "tests/simulator/network.hpp"
+#include "tests/simulator/cluster.hpp"
 #include "tests/simulator/steps.hpp"
 
 namespace dictcomm::sim {
-
-inline constexpr std::chrono::seconds kTimeout{4};
 
 /// What goes wrong. It begins as the first of its ranks comes to its step.
 struct Fault {

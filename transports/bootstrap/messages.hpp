@@ -15,7 +15,7 @@
 namespace dictcomm::detail::rendezvous {
 
 /// Of all that travels between ranks, and not of these messages alone.
-constexpr std::uint16_t kVersion = 6;
+constexpr std::uint16_t kVersion = 7;
 constexpr std::size_t kLongestToken = 1024;
 /// In the contact of a Hello.
 constexpr std::size_t kMostAddresses = 16;

@@ -31,9 +31,9 @@ void greet(Link link, const Hello& hello, int world_size, Clock::time_point dead
 }  // namespace
 
 void Link::send(const Message& message) {
-  if (socket_.unsent_bytes() > kMostUnsent &&
-      (std::holds_alternative<Query>(message) || std::holds_alternative<Status>(message)))
-    return;
+  const bool will_come_again = std::holds_alternative<Query>(message) || std::holds_alternative<Status>(message) ||
+                               std::holds_alternative<Beats>(message);
+  if (will_come_again && socket_.unsent_bytes() > kMostUnsent) return;
   ByteWriter bytes;
   write_message(message, bytes);
   socket_.post(bytes.view());

@@ -18,8 +18,10 @@ class RankNames {
   int size() const { return static_cast<int>(processes_->size()); }
   /// "rank 2 (node-b, pid 4711)", or "ranks 2-4".
   std::string operator()(const std::vector<int>& ranks) const {
-    return rank_list(ranks) + (ranks.size() == 1 ? " (" + (*processes_)[ranks[0]] + ")" : "");
+    return ranks.size() == 1 ? as(ranks[0], ranks[0]) : rank_list(ranks);
   }
+  /// One of them, under its number in another group.
+  std::string as(int rank, int number) const { return rank_list({&number, 1}) + " (" + (*processes_)[rank] + ")"; }
   /// For a group of these ranks, which numbers them from 0.
   RankNames of(std::span<const int> members) const {
     std::vector<std::string> processes;

@@ -24,8 +24,7 @@ constexpr std::size_t kMostStrangers = 64;
 constexpr auto kLinger = 250ms;  // closing a TCP socket that has unread bytes can destroy those in flight
 constexpr auto kDialPause = 300ms;
 constexpr milliseconds kLongestDial = 8s;
-
-Time now() { return real_time().now(); }
+constexpr auto kAcceptPause = 100ms;
 
 class SocketDetector;
 
@@ -50,7 +49,7 @@ struct Detectors {
 class SocketDetector final : public FailureDetector {
  public:
   SocketDetector(const Roster& roster, const std::optional<SocketAddress>& likely)
-      : FailureDetector(roster.rank, roster.names, real_time(), Detectors::get().mutex),
+      : FailureDetector(roster.rank, roster.names, roster.heartbeat_timeout, real_time(), Detectors::get().mutex),
         hosts_(roster.hosts),
         likely_(likely),
         listener_(std::ranges::count(hosts_, hosts_[0]) == std::ssize(hosts_)),
@@ -69,7 +68,7 @@ class SocketDetector final : public FailureDetector {
       leave(error);
       throw;
     } catch (const std::exception& error) {
-      leave(Error(Errc::peer_failed, fmt::format("{} failed: {}", names()({rank()}), error.what()), {rank()}));
+      leave(Error(Errc::peer_failed, fmt::format("{} failed: {}", names()({id()}), error.what()), {id()}));
       throw;
     }
   }
@@ -100,17 +99,26 @@ class SocketDetector final : public FailureDetector {
 
  private:
   friend Detectors;
+  enum class State {
+    greeting,
+    open,     // welcomed on both sides, so that its end is a death
+    closing,  // until the other side has heard so
+    closed
+  };
   struct Neighbour {
     control::Link link;
-    int rank = -1;         // unknown until its hello
-    bool is_open = false;  // welcomed on both sides
-    Time since = now();
+    int rank = -1;  // its id; unknown until its hello
+    State state = State::greeting;
+    Time since = real_time().now();
   };
 
   void link_up(const Roster& roster) {
     std::optional<Error> gone;
+    Lock held = lock();
+    const std::vector<int> peers = first_links();
+    held.unlock();
     try {
-      for (const int peer : first_links()) link_to(peer, roster.deadline);
+      for (const int peer : peers) link_to(peer, roster.deadline);
     } catch (const Error& error) {
       if (error.code() == Errc::bootstrap || has_failure()) throw;
       gone = error;
@@ -123,8 +131,9 @@ class SocketDetector final : public FailureDetector {
       throw failure();
     }
     if (gone) throw Error(*gone);
-    const Lock held = lock();
+    held.lock();
     set_linked();
+    wake();  // for the first beat
   }
 
   void link_to(int peer, Time deadline) {
@@ -144,26 +153,27 @@ class SocketDetector final : public FailureDetector {
                     {peer});
       }
       // The peer was listening before it gave its addresses, so an address that stays dead for this long leads nowhere.
-      if (now() >= deadline || (hosts_[peer] != hosts_[rank()] && patience == kLongestDial)) {
+      if (now() >= deadline || (hosts_[peer] != hosts_[id()] && patience == kLongestDial)) {
         throw Error(Errc::bootstrap,
-                    fmt::format("{} cannot reach {}; it tried {}", names()({rank()}), name, dialled.tried), {peer});
+                    fmt::format("{} cannot reach {}; it tried {}", names()({id()}), name, dialled.tried), {peer});
       }
     }
   }
 
   control::Dialled try_once(int peer, milliseconds patience) const {
-    return control::dial(read_contact(contacts_[peer]), hosts_[peer] == hosts_[rank()], rank(), names().size(),
+    return control::dial(read_contact(contacts_[peer]), hosts_[peer] == hosts_[id()], id(), names().size(),
                          patience);
   }
 
   void serve() {
     Lock held = lock();
     while (!leaving_by_ || (now() < *leaving_by_ && !neighbours_.empty())) {
+      Time until = std::min(beat(), leaving_by_.value_or(now() + kHelloLimit));
+      if (!is_accepting()) until = std::min(until, accept_at_);
       std::vector<pollfd> interests{{wakeup_.get(), POLLIN, 0}};
       for (const Neighbour& neighbour : neighbours_) interests.push_back(neighbour.link.interest());
       const std::size_t polled = neighbours_.size();
-      for (const Socket& socket : listener_.sockets()) interests.push_back(socket.interest());
-      const Time until = leaving_by_.value_or(now() + kHelloLimit);
+      add_listeners(interests);
       held.unlock();
       try {
         poll_until(interests, until);
@@ -179,20 +189,27 @@ class SocketDetector final : public FailureDetector {
       std::vector<std::list<Neighbour>::iterator> ended;
       auto neighbour = neighbours_.begin();
       for (std::size_t i = 1; i <= polled; ++i, ++neighbour) {
-        const bool is_silent = !neighbour->is_open && now() - neighbour->since > kHelloLimit;
-        if (is_silent || (interests[i].revents != 0 && !read(*neighbour))) ended.push_back(neighbour);
+        const bool is_silent = neighbour->state == State::greeting && now() - neighbour->since > kHelloLimit;
+        if (is_silent || neighbour->state == State::closed || (interests[i].revents != 0 && !read(*neighbour)))
+          ended.push_back(neighbour);
       }
       for (const auto gone : ended) {
-        const bool has_died = gone->is_open;
-        const control::Death death{gone->rank, has_died ? gone->link.process().fate() : ""};
+        if (std::exchange(gone->state, State::closed) == State::open)
+          lose_link(gone->rank, gone->link.process().fate());
         neighbours_.erase(gone);
-        if (has_died) spread(death);
       }
-      accept_links();
+      if (is_accepting()) accept_links();
     }
   }
 
   // All from here on runs under the lock.
+
+  bool is_accepting() const { return now() >= accept_at_; }
+
+  void add_listeners(std::vector<pollfd>& interests) {
+    if (!is_accepting()) return;
+    for (const Socket& socket : listener_.sockets()) interests.push_back(socket.interest());
+  }
 
   void accept_links() {
     try {
@@ -205,46 +222,51 @@ class SocketDetector final : public FailureDetector {
         neighbours_.push_back({control::Link(std::move(socket))});
       }
     } catch (const std::system_error& error) {
+      accept_at_ = now() + kAcceptPause;
+      if (is_linked()) return;  // it goes on listening, as a refusal would prove that this rank is gone
       listener_.sockets().clear();
-      if (is_linked()) return;  // the job needs no more links unless ranks die
-      const std::string why = fmt::format("{} cannot accept a connection: {}", names()({rank()}), error.what());
-      spread(control::Notice{0, Errc::bootstrap, {rank()}, why});
+      const std::string why = fmt::format("{} cannot accept a connection: {}", names()({id()}), error.what());
+      spread(control::Notice{0, 0, Errc::bootstrap, {id()}, why});
     }
   }
 
   void adopt(int peer, control::Dialled dialled) {
     Neighbour& neighbour = neighbours_.emplace_back(Neighbour{std::move(*dialled.link), peer});
     open(neighbour);
-    if (!handle(neighbour, dialled.received)) neighbours_.pop_back();
+    handle(neighbour, dialled.received);
     wake();
   }
 
   void open(Neighbour& neighbour) {
-    neighbour.is_open = true;
-    for (const Message& message : news()) neighbour.link.send(message);
+    neighbour.state = State::open;
+    for (const Message& message : news(neighbour.rank)) neighbour.link.send(message);
   }
 
-  // These two are false if the link is to be closed.
+  /// False if the link is to be closed.
   bool read(Neighbour& neighbour) {
     std::vector<Message> messages;
     const bool is_connected = neighbour.link.exchange(messages, names().size());
-    return handle(neighbour, messages) && is_connected;
+    handle(neighbour, messages);
+    return is_connected && neighbour.state != State::closed;
   }
 
-  bool handle(Neighbour& neighbour, const std::vector<Message>& messages) {
+  void handle(Neighbour& neighbour, const std::vector<Message>& messages) {
     for (const Message& message : messages) {
-      if (neighbour.rank < 0) {
-        const auto* hello = std::get_if<control::Hello>(&message);
-        if (hello == nullptr || hello->secret != listener_.secret()) return false;
-        neighbour.rank = hello->from;
-        neighbour.link.send(control::Welcome{});
-      } else if (!neighbour.is_open) {
-        if (!std::holds_alternative<control::Welcome>(message)) return false;
-        open(neighbour);
-      } else if (!hear(neighbour.rank, message)) {
-        return neighbour.is_open = false;
-      }
+      if (neighbour.state == State::closed) return;
+      const bool stays = neighbour.state == State::greeting ? greet(neighbour, message) : hear(neighbour.rank, message);
+      if (!stays) neighbour.state = State::closed;
     }
+  }
+
+  bool greet(Neighbour& neighbour, const Message& message) {
+    if (neighbour.rank >= 0) {
+      if (std::holds_alternative<control::Welcome>(message)) open(neighbour);
+      return neighbour.state == State::open;
+    }
+    const auto* hello = std::get_if<control::Hello>(&message);
+    if (hello == nullptr || hello->secret != listener_.secret()) return false;
+    neighbour.rank = hello->from;
+    neighbour.link.send(control::Welcome{});
     return true;
   }
 
@@ -255,15 +277,24 @@ class SocketDetector final : public FailureDetector {
 
   void wake() const { eventfd_write(wakeup_.get(), 1); }
 
-  void send_to_neighbours(const Message& message) override {
+  void send(const Message& message, const Choice& is_for) override {
     for (Neighbour& neighbour : neighbours_) {
-      if (neighbour.is_open) neighbour.link.send(message);
+      if (neighbour.state != State::open || !is_for(neighbour.rank)) continue;
+      neighbour.link.send(message);
+      if ((neighbour.link.interest().events & POLLOUT) != 0) wake();  // for what the socket has not taken at once
     }
-    wake();  // for what a socket has not taken at once
+  }
+
+  void hang_up(const Choice& is_for, bool at_once) override {
+    for (Neighbour& neighbour : neighbours_) {
+      const bool is_in_use = neighbour.state == State::open || neighbour.state == State::closing;
+      if (is_in_use && is_for(neighbour.rank)) neighbour.state = at_once ? State::closed : State::closing;
+    }
+    wake();
   }
 
   bool has_link_to(int peer) const override {
-    return std::ranges::any_of(neighbours_, [peer](const auto& each) { return each.is_open && each.rank == peer; });
+    return std::ranges::any_of(neighbours_, [peer](const auto& each) { return each.state == State::open && each.rank == peer; });
   }
 
   Reply dial(Lock& lock, int peer, milliseconds patience) override {
@@ -277,12 +308,13 @@ class SocketDetector final : public FailureDetector {
 
   void leave_word(Lock& lock, int peer, const std::vector<Message>& messages, milliseconds patience) override {
     lock.unlock();
-    control::leave_word(read_contact(contacts_[peer]), hosts_[peer] == hosts_[rank()], rank(), messages, patience);
+    control::leave_word(read_contact(contacts_[peer]), hosts_[peer] == hosts_[id()], id(), messages, patience);
     lock.lock();
   }
 
-  bool start_roll_call() override {
+  bool start_calling_rolls() override {
     try {
+      const SignalsBlocked blocked;
       roll_thread_ = std::thread([this] { call_roll(); });
       return true;
     } catch (const std::system_error&) {
@@ -298,7 +330,7 @@ class SocketDetector final : public FailureDetector {
     for (const Time until = now() + kLinger; now() < until; lock.lock()) {
       std::vector<pollfd> unread;
       for (const Neighbour& neighbour : neighbours_) unread.push_back({neighbour.link.interest().fd, POLLIN, 0});
-      for (const Socket& socket : listener_.sockets()) unread.push_back(socket.interest());
+      add_listeners(unread);
       if (poll(unread.data(), unread.size(), 0) == 0) return;
       lock.unlock();
       std::this_thread::sleep_for(50us);
@@ -314,6 +346,7 @@ class SocketDetector final : public FailureDetector {
   std::once_flag leaving_;
   std::list<Neighbour> neighbours_;
   std::optional<Time> leaving_by_;
+  Time accept_at_{};
   std::condition_variable has_news_;
   std::thread roll_thread_;  // dialling blocks, and two ranks that dial each other must both go on answering
   std::thread thread_;

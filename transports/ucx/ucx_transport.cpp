@@ -37,7 +37,7 @@ struct Operation {
   void finish(ucs_status_t status);
 };
 
-/// All that UCX may touch while operations are pending. Once abandoned with some, it stays for good.
+/// All that UCX may touch while operations are pending. Once abandoned with some that cannot be ended, it stays for good.
 struct Traffic {
   Scratch scratch;
   std::vector<std::shared_ptr<const void>> owners;
@@ -245,15 +245,18 @@ class UcxTransport final : public Transport {
     if (!worker_) return;
     const UcxPass pass;
     if (const Worker::Lock lock = hold(); pass) {
+      bool is_in_use = false;
       for (Operation& operation : traffic_->operations) {
         operation.message = nullptr;
         operation.loan = nullptr;
         if (!operation.done) worker_->give_up_on(routes_[operation.peer].peer);
         if (operation.receive != nullptr) ucp_request_cancel(worker_->handle(), operation.receive);
+        // A peer may write to a receive that was past cancelling, and a worker that lives on reads from a send.
+        is_in_use |= operation.receive != nullptr || (is_shared() && !operation.done && !operation.failed);
       }
       worker_->give_back(holdings_);
       if (at_once && !is_shared()) worker_->disconnect();
-      if (traffic_->pending != 0) keep_forever(traffic_);
+      if (is_in_use) keep_forever(traffic_);
     } else {
       keep_forever(worker_);
       keep_forever(traffic_);

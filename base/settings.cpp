@@ -56,7 +56,8 @@ Timeout read_timeout(Timeout given, const char* field, const char* name, millise
   const Timeout value = parse_duration(text);
   if (value && *value >= least) return std::min(*value, kLongestTimeout);
   throw Error(Errc::invalid_argument,
-              fmt::format("{} is \"{}\", but must be a time such as 500ms, 30s or 5m, from {}ms up", name, text, least.count()));
+              fmt::format("{} is \"{}\", but must be a time such as 500ms, 30s or 5m, from {}ms up", name, text,
+                          least.count()));
 }
 
 std::optional<int> read_device(std::optional<int> given) {

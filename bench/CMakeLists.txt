@@ -35,6 +35,9 @@ target_compile_options(dictcomm_cluster_bench PRIVATE ${DICTCOMM_COLD})
 add_executable(dictcomm_growth growth.cpp)
 target_link_libraries(dictcomm_growth PRIVATE dictcomm dictcomm_options)
 
+add_executable(dictcomm_recovery_bench recovery.cpp)
+target_link_libraries(dictcomm_recovery_bench PRIVATE dictcomm dictcomm_options MPI::MPI_CXX)
+
 add_executable(dictcomm_submission submission.cpp)
 target_link_libraries(dictcomm_submission PRIVATE dictcomm dictcomm_workloads)
 

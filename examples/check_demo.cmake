@@ -28,7 +28,20 @@ if(RANKS GREATER 1 AND NOT output MATCHES " [1-3] of ${RANKS}\n")
   message(FATAL_ERROR "no step shows a loss that only some ranks have")
 endif()
 
+# The survivors of a kill train on the same samples, and so come to the same model.
+function(check_kill)
+  execute_process(COMMAND ${LAUNCHER} run -n ${RANKS} --min-ranks 3 -- ${DEMO} --kill ${ARGN}
+    OUTPUT_VARIABLE killed COMMAND_ERROR_IS_FATAL ANY)
+  if(NOT killed MATCHES "From step 12[45] on, 3 of the ranks.* 300 +${last_class_loss} .* 1003 different.*${accuracy}%")
+    message(FATAL_ERROR "after a kill the figures should be the same, but are:\n${killed}")
+  endif()
+endfunction()
+if(RANKS EQUAL 4)
+  check_kill()
+endif()
+
 if(DEFINED ENV{ON_DEVICE_TOO})
+  check_kill(--device)
   execute_process(COMMAND ${LAUNCHER} run -n ${RANKS} -- ${DEMO} --device OUTPUT_VARIABLE on_device COMMAND_ERROR_IS_FATAL ANY)
   string(FIND "${on_device}" "${output}\nThe tensors of rank 0 were on cuda:0" position)
   if(NOT position EQUAL 0)

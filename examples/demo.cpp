@@ -1,11 +1,13 @@
 // Data-parallel training of a tiny detector on generated readings. One head says whether there is an object, and
 // another says where. A batch without objects has no position loss and no gradient for the second head, so the ranks'
 // dicts differ from step to step. With --device, the losses, gradients and predictions travel as CUDA tensors.
+// With --kill, rank 0 dies in mid-training, and the others share its data and finish.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <csignal>
 #include <cstdint>
 #include <cstdio>
 #include <numeric>
@@ -21,7 +23,7 @@ namespace dc = dictcomm;
 
 namespace {
 
-constexpr int kSteps = 300, kBatch = 4, kTestSamples = 1003;
+constexpr int kSteps = 300, kBatch = 4, kTestSamples = 1003, kFatalStep = 125;
 constexpr float kLearningRate = 0.1F;
 constexpr dc::Device kHost;
 
@@ -77,10 +79,11 @@ void descend(Vector& weights, const dc::Value& head) {
   for (std::size_t i = 0; i < weights.size(); ++i) weights[i] -= kLearningRate * gradient.data<float>()[i];
 }
 
-dc::Reduced train_step(dc::Communicator& comm, dc::Device device, Model& model, int step) {
+// A step has the same samples however many ranks are left to share them.
+dc::Reduced mean_gradients(dc::Communicator& comm, dc::Device device, const Model& model, int step, int samples) {
   Head classes, positions;
-  for (int i = 0; i < kBatch; ++i) {
-    const Sample sample = load_sample(kTestSamples + (step * comm.size() + comm.rank()) * kBatch + i);
+  for (int i = samples * comm.rank() / comm.size(); i < samples * (comm.rank() + 1) / comm.size(); ++i) {
+    const Sample sample = load_sample(kTestSamples + step * samples + i);
     const float p = model.probability(sample), miss = model.position(sample) - sample.position;
     classes.add(sample, -std::log(sample.has_object ? p : 1 - p), sample.has_object ? p - 1 : p);
     if (sample.has_object) positions.add(sample, miss * miss, 2 * miss);
@@ -90,28 +93,44 @@ dc::Reduced train_step(dc::Communicator& comm, dc::Device device, Model& model, 
   if (positions.samples > 0) heads["position"] = positions.means(device);
 
   // Weighing each rank by its objects gives the mean over all the objects of this step.
-  dc::Reduced mean = comm.all_reduce(heads, {.op = dc::Op::mean,
-                                             .rules = {{.key = "position", .weight = positions.samples}},
-                                             .label = "train/" + std::to_string(step)});
-  descend(model.classifier, mean.values.at("class"));
-  if (mean.values.contains("position")) descend(model.locator, mean.values.at("position"));
-  return mean;
+  return comm.all_reduce(heads, {.op = dc::Op::mean,
+                                 .weight = classes.samples,
+                                 .rules = {{.key = "position", .weight = positions.samples}},
+                                 .label = "train/" + std::to_string(step)});
 }
 
-void train(dc::Communicator& comm, dc::Device device, Model& model) {
+void print_step(const dc::Communicator& comm, const dc::Reduced& mean, int step) {
+  const auto loss = [&](const char* head) {
+    return mean.values.contains(head) ? fmt::format("{:.4f}", mean.values.at(head).at("loss").as<double>()) : "-";
+  };
+  fmt::print("{:6} {:>12} {:>15} {:10} of {}\n", step, loss("class"), loss("position"),
+             mean.count({"position", "loss"}), comm.size());
+  std::fflush(stdout);
+}
+
+void train(dc::Communicator& comm, dc::Device device, Model& model, bool kills) {
   if (comm.rank() == 0) {
     fmt::print("Training on {} rank{}. Only a batch with an object has a position loss.\n\n", comm.size(),
                comm.size() == 1 ? "" : "s");
     fmt::print("  step   class loss   position loss   ranks with it\n");
   }
-  for (int step = 1; step <= kSteps; ++step) {
-    const dc::Reduced mean = train_step(comm, device, model, step);
-    if (comm.rank() != 0 || (step != 1 && step % 50 != 0)) continue;
-    const auto loss = [&](const char* head) {
-      return mean.values.contains(head) ? fmt::format("{:.4f}", mean.values.at(head).at("loss").as<double>()) : "-";
-    };
-    fmt::print("{:6} {:>12} {:>15} {:10} of {}\n", step, loss("class"), loss("position"),
-               mean.count({"position", "loss"}), comm.size());
+  const int samples = kBatch * comm.size();
+  for (int step = 1; step <= kSteps;) {
+    if (kills && step == kFatalStep && comm.original_rank() == 0) std::raise(SIGKILL);
+    try {
+      const dc::Reduced mean = mean_gradients(comm, device, model, step, samples);
+      comm.commit();  // all survivors change the model, or none does
+      descend(model.classifier, mean.values.at("class"));
+      if (mean.values.contains("position")) descend(model.locator, mean.values.at("position"));
+      if (comm.rank() == 0 && (step == 1 || step % 50 == 0)) print_step(comm, mean, step);
+      ++step;
+    } catch (const dc::Error& error) {
+      if (error.code() != dc::Errc::peer_failed) throw;
+      comm = comm.recover();
+      if (comm.rank() == 0)
+        fmt::print("\n{}\nFrom step {} on, {} of the ranks share the {} samples of each.\n\n", error.what(), step,
+                   comm.size(), samples);
+    }
   }
 }
 
@@ -166,15 +185,16 @@ void print_paths(const dc::Communicator& comm, dc::Device device) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const bool on_gpu = argc == 2 && argv[1] == std::string_view("--device");
-  if (argc > 1 && !on_gpu) {
-    fmt::print(stderr, "usage: dictcomm_demo [--device]\n");
+  std::set<std::string_view> flags(argv + 1, argv + argc);
+  const bool on_gpu = flags.erase("--device") != 0, kills = flags.erase("--kill") != 0;
+  if (!flags.empty()) {
+    fmt::print(stderr, "usage: dictcomm_demo [--device] [--kill]\n");
     return 2;
   }
   auto comm = dc::Communicator::connect();
   const dc::Device device = on_gpu ? own_gpu(comm) : kHost;
   Model model;
-  train(comm, device, model);
+  train(comm, device, model, kills);
   evaluate(comm, device, model);
   if (on_gpu && comm.rank() == 0) print_paths(comm, device);
 } catch (const dc::Error& error) {

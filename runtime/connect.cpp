@@ -97,8 +97,7 @@ GroupParts connect_world(const Config& config) {
   if (world.size == 1) return parts;
   parts.transport = start_transport(world, *bootstrap);
   const auto all_gather = [&bootstrap](ByteView mine) { return bootstrap->all_gather(mine); };
-  parts.detector =
-      make_socket_detector(world.roster(all_gather, deadline), bootstrap->local_address());
+  parts.detector = make_socket_detector(world.roster(all_gather, deadline), bootstrap->local_address());
   parts.open_transport = [](const World& survivors) { return make_ucx_transport(survivors.ucx_options()); };
   return parts;
 }

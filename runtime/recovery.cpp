@@ -32,11 +32,13 @@ void Communicator::State::commit(CallKind kind, const CallOptions& options, Call
 std::unique_ptr<Communicator::State> Communicator::State::recover(const RecoverOptions& options, CallSite site) {
   const std::string title = fmt::format("recover ({})", detail::describe(site));
   if (options.min_size < 1)
-    throw Error(Errc::invalid_argument, fmt::format("{}: min_size is {}, but must be 1 or more", title, options.min_size));
+    throw Error(Errc::invalid_argument,
+                fmt::format("{}: min_size is {}, but must be 1 or more", title, options.min_size));
   if (options.timeout && options.timeout->count() <= 0)
     throw Error(Errc::invalid_argument, title + ": the timeout must be positive");
   if (is_aborted)
-    throw Error(Errc::peer_failed, fmt::format("{}: {}, and so is left out", title, abort_reason->what()), {group.rank()});
+    throw Error(Errc::peer_failed, fmt::format("{}: {}, and so is left out", title, abort_reason->what()),
+                {group.rank()});
   if (why_not_recover) throw Error(*why_not_recover);
   if (!failure) {
     failure = Error(Errc::peer_failed, name() + " has called recover()");
@@ -55,7 +57,8 @@ std::unique_ptr<Communicator::State> Communicator::State::recover(const RecoverO
     why_not_recover = error;
     throw;
   }
-  why_not_recover = Error(Errc::invalid_argument, title + ": this communicator has been recovered; use the one returned");
+  why_not_recover =
+      Error(Errc::invalid_argument, title + ": this communicator has been recovered; use the one returned");
   std::call_once(aborting, [] {});  // from here on, abort() must not reach the detector
   group.release_detector();
   return next;

@@ -12,7 +12,8 @@ Communicator::State::State(detail::GroupParts parts, std::unique_ptr<detail::Jou
   if (journal) journal->connected(group.world(), group.stats());
 }
 
-std::unique_ptr<Communicator::State> Communicator::State::make_child(detail::GroupParts parts, std::unique_ptr<detail::Journal> its_journal) const {
+std::unique_ptr<Communicator::State> Communicator::State::make_child(
+    detail::GroupParts parts, std::unique_ptr<detail::Journal> its_journal) const {
   if (const std::optional<int> device = devices.bound()) parts.world.settings.device = device;
   return std::make_unique<State>(std::move(parts), std::move(its_journal));
 }

@@ -89,6 +89,7 @@ class Router final : public Transport {
     shm_.close();
     network_->abandon();
   }
+  void reclaim() noexcept override { network_->reclaim(); }
 
   std::string path(int peer) const override {
     return shm_.has(peer) ? "mapped (" + network_->path(peer) + ")" : network_->path(peer);
@@ -112,9 +113,8 @@ class Router final : public Transport {
 }  // namespace
 
 Transport::Mapping map_mailboxes(Transport& network, std::size_t neighbours) {
-  const std::size_t size = ShmLinks::bytes_for(neighbours);
-  Transport::Mapping mapping = network.map(size);
-  if (mapping.data != nullptr) std::memset(mapping.data, 0, size);
+  Transport::Mapping mapping = network.map(ShmLinks::bytes_for(neighbours));
+  if (mapping.data != nullptr) ShmLinks::prepare(mapping.data, neighbours);
   return mapping;
 }
 

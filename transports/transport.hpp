@@ -68,6 +68,8 @@ class Transport {
   virtual std::vector<int> lost() const = 0;
   /// Gives up all messages for good, and the links too unless a branch has them.
   virtual void abandon() noexcept = 0;
+  /// After that, once every peer has abandoned its own or is dead: frees the buffers that one might have reached.
+  virtual void reclaim() noexcept {}
 
   /// What carries messages to the peer; empty if none has gone yet.
   virtual std::string path(int peer) const = 0;

@@ -126,8 +126,8 @@ class DICTCOMM_API Communicator {
   /// called again.
   void join(const CallOptions& options = {}, CallSite site = CallSite::here());
 
-  /// A barrier that returns on all survivors or on none, whichever ranks fail meanwhile: it stands if every survivor had
-  /// entered it. If it stands in spite of a failure, the next call throws that.
+  /// A barrier that returns on all survivors or on none, whichever ranks fail meanwhile: it stands if every survivor
+  /// had entered it. If it stands in spite of a failure, the next call throws that.
   void commit(const CallOptions& options = {}, CallSite site = CallSite::here());
   /// A communicator of the survivors, in their order here, with this one's settings. All of them call it, after
   /// `peer_failed` or `peer_aborted`; more may fail meanwhile. It waits for the async calls, and ends this communicator

@@ -37,6 +37,7 @@ def connect(
     log: Literal["off", "warn", "info", "debug"] | None = None,
     trace: str | os.PathLike[str] | None = None,
     pool_bytes: int | None = None,
+    heartbeat_timeout: Seconds | None = None,
 ) -> _native.Communicator:
     """Finds the launcher and meets the other ranks; with no launcher, a world of one.
 

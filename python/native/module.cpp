@@ -142,6 +142,7 @@ void bind_calls(nb::class_<Session>& type) {
   def_reduce(type, "all_reduce_in_place_async", all_reduce_in_place_async,
              "Starts an all_reduce_in_place. Leave the value alone until get().");
   def_wait(type, "barrier", &Communicator::barrier, "Returns once every rank has called it.");
+  def_wait(type, "commit", &Communicator::commit, "A barrier that returns on all survivors, or on none.");
   def_wait(type, "join", &Communicator::join, "Follows the others' calls with no data, until all ranks have joined.");
   def_call(
       type, "broadcast_in_place", "Makes the value equal to the root's, in its own tensors.",
@@ -176,6 +177,15 @@ void bind_communicator(nb::module_& module) {
   type.def_ro("rank", &Session::rank)
       .def_ro("size", &Session::size)
       .def_ro("local_rank", &Session::local_rank, "This rank's place among those on its host.")
+      .def_ro("original_rank", &Session::original_rank, "This process's rank at connect().")
+      .def_prop_ro(
+          "lost", [](const Session& self) { return list_of(self.lost); },
+          "The original ranks that recoveries have left behind.")
+      .def(
+          "recover",
+          [](Session& self, Any min_size, Any timeout) { return self.recover(recover_options_of(min_size, timeout)); },
+          nb::kw_only(), "min_size"_a.none() = 1, "timeout"_a = nb::none(),
+          "A communicator of the survivors, after PeerFailedError or PeerAbortedError.")
       .def_prop_ro("closed", &Session::is_closed)
       .def("stats", stats_of, "This rank's totals. Waits for the async calls.")
       .def(
@@ -185,9 +195,13 @@ void bind_communicator(nb::module_& module) {
       .def("__enter__", [](Any self) { return nb::borrow(self); })
       .def("__exit__", [](Session& self, const nb::args& outcome) {
         const nb::object exception = outcome[1];
-        if (!exception.is_none() && PyErr_GivenExceptionMatches(exception.ptr(), PyExc_SystemExit) == 0)
-          self.abort(reason_of(exception));
-        self.close();
+        // Within the block, `comm = comm.recover()` has put another in its place.
+        const nb::object latest = nb::find(self.latest() != nullptr ? *self.latest() : self);
+        for (Session* const session : {&nb::cast<Session&>(latest), &self}) {
+          if (!exception.is_none() && PyErr_GivenExceptionMatches(exception.ptr(), PyExc_SystemExit) == 0)
+            session->abort(reason_of(exception));
+          session->close();
+        }
       });
   module.def("connect", connect, "keywords"_a);
   module.def(

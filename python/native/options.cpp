@@ -163,7 +163,8 @@ Config config_of(const nb::dict& keywords) {
   for (const auto& [name, field] : {std::pair{"timeout", &Config::timeout},
                                     {"connect_timeout", &Config::connect_timeout},
                                     {"device_timeout", &Config::device_timeout},
-                                    {"warn_after", &Config::warn_after}})
+                                    {"warn_after", &Config::warn_after},
+                                    {"heartbeat_timeout", &Config::heartbeat_timeout}})
     config.*field = duration(name, given(name));
   for (const auto& [name, field] : {std::pair{"max_depth", &Config::max_depth},
                                     {"max_entries", &Config::max_entries},
@@ -185,6 +186,10 @@ Config config_of(const nb::dict& keywords) {
     };
   config.interrupted = run_signal_handlers;
   return config;
+}
+
+RecoverOptions recover_options_of(nb::handle min_size, nb::handle timeout) {
+  return {count<int>("min_size", min_size).value_or(1), duration("timeout", timeout)};
 }
 
 CallOptions options_of(const CallKeywords& call) {

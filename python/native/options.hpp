@@ -6,9 +6,10 @@
 
 namespace dictcomm::python {
 
-/// These two throw `invalid_argument`. A path is a key, or a tuple or list of keys.
+/// These three throw `invalid_argument`. A path is a key, or a tuple or list of keys.
 Path path_of(nb::handle path);
 Config config_of(const nb::dict& keywords);
+RecoverOptions recover_options_of(nb::handle min_size, nb::handle timeout);
 
 /// What every call takes.
 struct CallKeywords {

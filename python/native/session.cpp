@@ -71,6 +71,8 @@ Session::Session(Communicator communicator)
     : rank(communicator.rank()),
       size(communicator.size()),
       local_rank(communicator.local_rank()),
+      original_rank(communicator.original_rank()),
+      lost(communicator.lost()),
       communicator_(std::move(communicator)),
       process_(getpid()) {
   sessions().insert(this);
@@ -78,6 +80,7 @@ Session::Session(Communicator communicator)
 
 Session::~Session() {
   sessions().erase(this);
+  if (*latest_ == this) *latest_ = nullptr;
   if (!communicator_) return;
   // Futures keep their session alive, so no call is left to wait for.
   const nb::error_scope unwinding;
@@ -88,6 +91,15 @@ Session::~Session() {
 Communicator& Session::communicator() {
   if (!communicator_) throw Error(Errc::invalid_argument, "this communicator is closed");
   return *communicator_;
+}
+
+Session* Session::recover(const RecoverOptions& options) {
+  const Caller caller;
+  std::optional<Communicator> survivors;
+  run([&](Communicator& open) { survivors = open.recover(options, caller.site()); });
+  auto* const next = new Session(std::move(*survivors));
+  next->latest_ = latest_;
+  return *latest_ = next;
 }
 
 void Session::abort(std::string_view reason) {

@@ -1,7 +1,9 @@
 // A Communicator among Python's threads, signals and exit.
 #pragma once
+#include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include <dictcomm/communicator.hpp>
 
@@ -67,6 +69,10 @@ class Session {
     without_gil([&] { call(open); });
   }
 
+  Session* recover(const RecoverOptions& options);
+  /// The last that has been recovered from this one, if that is still there. It may be this one.
+  Session* latest() const { return *latest_; }
+
   /// Does nothing once closed, or in a forked child. Any thread may call it, also during a call.
   void abort(std::string_view reason);
   /// Finishes the async calls, and leaves the group.
@@ -75,12 +81,14 @@ class Session {
   /// For the interpreter's exit, after which no thread could take the GIL. `reason` is an uncaught exception, or empty.
   static void close_all(std::string_view reason);
 
-  const int rank, size, local_rank;
+  const int rank, size, local_rank, original_rank;
+  const std::vector<int> lost;
 
  private:
   Communicator& communicator();
 
   std::optional<Communicator> communicator_;
+  std::shared_ptr<Session*> latest_ = std::make_shared<Session*>(this);
   const int process_;
   bool is_busy_ = false;
 };

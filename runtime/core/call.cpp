@@ -94,8 +94,8 @@ void Call::meet() {
   open([this](ByteWriter& /*message*/) { count_as_commit(true); }, concatenate);
 }
 
-/// A commit counts as entered from before a rank sends its header, until it sees trouble in another's. An error that all
-/// ranks throw takes a further round. So none of them has counted a commit that any has thrown that from.
+/// A commit counts as entered from before a rank sends its header, until it sees trouble in another's. An error that
+/// all ranks throw takes a further round. So none of them has counted a commit that any has thrown that from.
 void Call::count_as_commit(bool counts) {
   FailureDetector* const detector = group_.detector();
   if (!is_commit(identity_.kind) || detector == nullptr || counts == detector->is_in_commit()) return;

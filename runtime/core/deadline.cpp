@@ -18,6 +18,8 @@ using std::chrono::milliseconds;
 constexpr auto kLongestSleep = 50ms;
 // A rank that died right after this call has sent all its messages, and they may yet finish the call here.
 constexpr auto kLastWords = 50ms;
+// Those that a rank which is gone has sent to this one need nobody else to run.
+constexpr auto kOwnLastWords = 3ms;
 // Another group that shares the transport may keep it from ever being idle.
 constexpr auto kLongestLastWords = 500ms;
 // UCX may notice a broken link before the failure detector has heard why it broke.
@@ -99,10 +101,7 @@ void Deadline::check_interruption() {
 
 milliseconds Deadline::check_peers(Time now, Time::duration idle) {
   check_interruption();
-  if (parts_.detector->has_failure()) {
-    if (!failed_since_) failed_since_ = now;
-    if (idle >= kLastWords || now - *failed_since_ >= kLongestLastWords) throw parts_.detector->failure();
-  }
+  if (parts_.detector->has_failure()) check_last_words(now, idle);
   const milliseconds so_far = waited(now);
   if (is_transfer()) watch_peer(so_far);
   if (!has_met_ && !failed_since_) check_for_deadlock();  // after a failure, ranks no longer wait as they announced
@@ -116,7 +115,9 @@ milliseconds Deadline::check_peers(Time now, Time::duration idle) {
     }
   }
   const milliseconds limit = has_warned_ ? timeout_ : std::min(world_.settings.warn_after, timeout_ / 2);
-  if (so_far < limit) return std::min(kLongestSleep, limit - so_far);
+  // News of a failure wakes no sleeper, so the sleeps grow with the wait.
+  const auto sleep = std::clamp<milliseconds>(std::chrono::ceil<milliseconds>(idle / 2), 1ms, kLongestSleep);
+  if (so_far < limit) return std::min({sleep, limit - so_far, failed_since_ ? kOwnLastWords : kLongestSleep});
 
   const std::optional<Error> missing = find_missing(now, so_far < timeout_ ? limit : timeout_);
   if (!missing) return 5ms;
@@ -127,8 +128,26 @@ milliseconds Deadline::check_peers(Time now, Time::duration idle) {
   return 5ms;
 }
 
+void Deadline::check_last_words(Time now, Time::duration idle) {
+  FailureDetector& detector = *parts_.detector;
+  if (!failed_since_) failed_since_ = now;
+  Transport& transport = *parts_.transport;
+  const auto has_gone = [&detector](int peer) { return detector.has_gone(peer); };
+  if (std::min(idle, now - *failed_since_) >= kOwnLastWords &&
+      (!transport.lost().empty() || std::ranges::any_of(transport.awaited(), has_gone))) {
+    transport.abandon();  // which is slow, and so is best done while the roll is called
+    throw detector.failure();
+  }
+  if (idle >= kLastWords || now - *failed_since_ >= kLongestLastWords) throw detector.failure();
+}
+
 control::Wait Deadline::own_wait() const {
-  return {0, world_.rank, 0, call_->peer, collectives_[last_].number, fmt::format("{} ({})", title(), describe(site_)),
+  return {0,
+          world_.rank,
+          0,
+          call_->peer,
+          collectives_[last_].number,
+          fmt::format("{} ({})", title(), describe(site_)),
           transfers_};
 }
 

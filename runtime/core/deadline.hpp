@@ -71,6 +71,7 @@ class Deadline {
 
   bool is_transfer() const { return call_ == &transfer_; }
   std::chrono::milliseconds waited(Time now);
+  void check_last_words(Time now, Time::duration idle);
   control::Wait own_wait() const;
   void watch_peer(std::chrono::milliseconds so_far);
   void check_for_deadlock();

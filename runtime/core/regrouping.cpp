@@ -29,12 +29,14 @@ auto Regrouping::leave_if_it_throws(Work work) {
     if (old_.detector) old_.detector->leave(error.recoverable() ? Error(Errc::peer_failed, error.what()) : error);
     std::vector<int> ranks;
     for (int rank = 0; rank < old_.world.size; ++rank) {
-      const auto is_it = [&](int now) { return now < world_.size && world_.original(now) == old_.world.original(rank); };
+      const auto is_it = [&](int now) {
+        return now < world_.size && world_.original(now) == old_.world.original(rank);
+      };
       if (std::ranges::any_of(error.ranks(), is_it)) ranks.push_back(rank);
     }
     const bool is_renumbered = world_.size != old_.world.size && !ranks.empty();
-    throw Error(error.code(), fmt::format("{}: {}{}", title_, is_renumbered ? "among the survivors, " : "", error.what()),
-                ranks);
+    throw Error(error.code(),
+                fmt::format("{}: {}{}", title_, is_renumbered ? "among the survivors, " : "", error.what()), ranks);
   } catch (const std::exception& error) {
     const Error why(Errc::peer_failed, fmt::format("{} failed: {}", world_.name({world_.rank}), error.what()));
     if (old_.detector) old_.detector->leave(why);
@@ -104,6 +106,7 @@ void Regrouping::run(int min_size, const std::function<void(GroupParts)>& start)
       }
     }
   });
+  if (old_.transport && !old_.detector->has_lost_a_silent_rank()) old_.transport->reclaim();
 }
 
 void Regrouping::find_members() {
@@ -127,7 +130,7 @@ GroupParts Regrouping::meet() {
   deadline.restart(time_left());
   std::optional<std::vector<Bytes>> addresses;
   for (milliseconds limit{}; !(addresses = parts.detector->await_addresses(parts.clock->now() + limit));)
-    limit = deadline.check_peers(parts.clock->now(), Time::duration::max());
+    limit = deadline.check_peers(parts.clock->now(), 1s);  // no data is on its way
   parts.transport->set_peers(world_.rank, std::move(*addresses));
   parts.world.settings.connect_timeout = time_left();
   return parts;

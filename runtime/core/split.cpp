@@ -63,7 +63,8 @@ void split(Call& call, int color, const Timeout& timeout, const std::function<vo
   Group& parent = call.group();
   const std::vector<int> members = ranks_with(call, color);
   Meeting meeting(parent, members);
-  GroupParts parts{.world = parent.world().of(members), .clock = &parent.clock(), .open_transport = parent.parts().open_transport};
+  GroupParts parts{
+      .world = parent.world().of(members), .clock = &parent.clock(), .open_transport = parent.parts().open_transport};
   World& world = parts.world;
   world.settings.connect_timeout = std::min(timeout.value_or(world.settings.timeout), kLongestTimeout);
   world.settings.min_ranks = 1;  // that is for the whole job

@@ -286,7 +286,7 @@ std::vector<rendezvous::Message> samples() {
 TEST(RendezvousMessages, HaveAFixedLayout) {
   using namespace std::string_view_literals;
   EXPECT_EQ(rendezvous::encode_message(rendezvous::Hello{1, 258, 5, "t", 259, 7, to_bytes("c")}),
-            to_bytes("DCRV\6\0\0\0\x2c\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"
+            to_bytes("DCRV\7\0\0\0\x2c\0\0\0\0\0\0\0\1\0\0\0\2\1\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0t\3\1"
                      "\7\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0c"sv));
 }
 
@@ -325,7 +325,7 @@ TEST(RendezvousMessages, DamageGivesAnErrorOrAMessageThatMeansThoseBytes) {
     }
   }
   EXPECT_GT(refused, 0);
-  const Bytes header = to_bytes(std::string_view("DCRV\6\0\2\0\0\0\0\0\0\1\0\0", 16));
+  const Bytes header = to_bytes(std::string_view("DCRV\7\0\2\0\0\0\0\0\0\1\0\0", 16));
   ByteView rest = header;
   EXPECT_CONTAINS(error_of(Errc::bootstrap, [&] { rendezvous::take_envelope(rest, 100); }), "over the limit of 100");
 }

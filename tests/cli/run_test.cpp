@@ -76,6 +76,9 @@ TEST(Cli, NamesWhatIsWrongWithItsFlags) {
       {{CLI_PATH, "run", "-n2", "--rendezvous", "localhost", "true"}, "\"localhost\" is not host:port"},
       {{CLI_PATH, "run", "-n2", "--token-file", "/no/such/file", "true"}, "/no/such/file"},
       {{CLI_PATH, "run", "-n2", "--log-dir", "", "true"}, "needs the name of a folder"},
+      {{CLI_PATH, "run", "-n2", "--min-ranks", "3", "true"}, "the job has only 2 ranks"},
+      {{CLI_PATH, "run", "-n2", "--min-ranks", "0", "true"}, "--min-ranks"},
+      {{CLI_PATH, "run", "-n2", "--min-ranks", "1", "--keep-going", "true"}, "excludes"},
       {{CLI_PATH, "run", "-n2000", "--nodes=2000", "true"}, "at most 1048576 ranks"}};
   for (const auto& [command, complaint] : cases) {
     Child cli(program(command));
@@ -210,6 +213,36 @@ TEST(Run, KeepGoingLeavesSurvivorsRunningAndStillReportsTheFailure) {
   EXPECT_CONTAINS(job.output(), "exited with code 7\n");
   EXPECT_EQ(lines(job.output(), "finished").size(), 2U);
   EXPECT_EQ(job.exit_code(), 7);
+}
+
+TEST(Run, MinRanksSucceedsIfThatManyDo) {
+  Child job(run(4, "[ $RANK != 0 ] || kill -9 $$; [ $RANK != 2 ] || exit 7; sleep 0.4; echo least $DICTCOMM_MIN_RANKS",
+                {"--min-ranks", "2", "--grace", "0", "--kill-after", "0"}));
+  EXPECT_CONTAINS(job.output(), "finished without ranks 0, 2\n");
+  EXPECT_EQ(lines(job.output(), "least "), (std::multiset<std::string>{"2", "2"}));
+  EXPECT_EQ(job.exit_code(), 0);
+}
+
+TEST(Run, MinRanksEndsAJobWithFewer) {
+  Child job(run(3, std::string("[ $RANK = 1 ] || exit 7; ") + kIdle, {"--min-ranks", "2", "--grace", "0"}));
+  EXPECT_CONTAINS(job.output(), "fewer ranks are left than --min-ranks 2\n");
+  EXPECT_EQ(job.exit_code(), 7);
+}
+
+TEST(Run, MinRanksDoesNotWaitForAStoppedRank) {
+  Child job(run(3, "[ $RANK != 1 ] || kill -STOP $$", {"--min-ranks", "2", "--grace", "0"}));
+  EXPECT_CONTAINS(job.output(), "SIGKILL to stopped rank 1\n");
+  EXPECT_EQ(job.exit_code(), 0);
+}
+
+TEST(Run, MinRanksCountsTheRanksOfOtherHostsButNeedsASurvivorHere) {
+  for (const auto& [script, code] : {std::pair{"[ $RANK = 3 ] || exit 7", 0}, {"exit 7", 7}}) {
+    Child job(program({CLI_PATH, "run", "-n2", "--nodes=2", "--node-rank=1", "--rendezvous=[::1]:1", "--min-ranks=2",
+                       "sh", "-c", script},
+                      {{"DICTCOMM_TOKEN", "secret"}}));
+    EXPECT_LACKS(job.output(), "fewer ranks");
+    EXPECT_EQ(job.exit_code(), code);
+  }
 }
 
 TEST(Run, NobodyWaitsForARankThatEndedWithoutConnecting) {

@@ -2,8 +2,7 @@
 #include <cstdlib>
 
 #include "tests/device/driver.hpp"
-#include "tests/support/checks.hpp"
-#include "tests/support/processes.hpp"
+#include "tests/recovery/survivors.hpp"
 
 namespace dictcomm::test {
 namespace {
@@ -38,6 +37,24 @@ TEST(Start, HostValuesNeverStartTheDriverAndDeviceValuesStillGoDirect) {
     own_alone.at(comm.rank()) = 1;
     EXPECT_EQ(counts().contexts, own_alone);
   });
+}
+
+TEST(Start, SurvivorsKeepTheirDevicesAndGoDirectAgain) {
+  const auto body = [](const Config& config) {
+    setenv("DICTCOMM_DIRECT_SPEED", "0", 1);
+    Communicator comm = Communicator::connect(config);
+    const Device device = Device::cuda((comm.rank() + 1) % 2);
+    const Dict dict{{"grad", filled(1).to(device)}};
+    EXPECT_IDENTICAL(comm.all_reduce(dict).values.at("grad").as<Tensor>().to({}), filled(3));
+    comm.commit();
+    if (comm.rank() == 0) raise(SIGKILL);
+    EXPECT_ERROR(comm.all_reduce(dict), Errc::peer_failed, "rank 0");
+    comm = comm.recover();
+    EXPECT_EQ(comm.broadcast({{"t", filled(1)}}, 0, {.place = Place::device}).at("t").as<Tensor>().device(), device);
+    const std::string path = use_device_values(comm);
+    EXPECT_EQ(path.find("cuda_ipc") != std::string::npos, std::getenv("DICTCOMM_TEST_DIRECT") != nullptr) << path;
+  };
+  expect_killed(run_ranks(3, body), {0});
 }
 
 TEST(Start, HostValuesLeaveTheProgramsContextAlone) {

@@ -1,27 +1,10 @@
-// Many random rounds, and two measurements. DICTCOMM_TEST_ROUNDS sets how many, and DICTCOMM_TEST_SEED the first seed.
+// Many random rounds, and two measurements.
 #include "tests/failures/scene.hpp"
-#include "tests/support/random_values.hpp"
 
 namespace dictcomm::test {
 namespace {
 
 using namespace std::chrono_literals;
-
-int setting(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoi(text) : otherwise;
-}
-
-void seeded_rounds(int lanes, const std::function<void(Random&)>& round) {
-  in_lanes(lanes, setting("DICTCOMM_TEST_ROUNDS", 30), [&](int number) {
-    const int seed = setting("DICTCOMM_TEST_SEED", 0) + number;
-    Random random(seed);
-    const Route& route = kRoutes[random.below(kRoutes.size())];
-    SCOPED_TRACE(testing::Message() << "seed " << seed << " over " << route.name);
-    route.choose();
-    round(random);
-  });
-}
 
 Work any_work(Random& random) {
   return random.one_of({Work::barrier, Work::small_reduce, Work::gather, Work::broadcast, Work::reduce_in_place});

@@ -15,6 +15,7 @@
 
 #include "tests/support/checks.hpp"
 #include "tests/support/processes.hpp"
+#include "tests/support/random_values.hpp"
 #include "tests/support/stopwatch.hpp"
 
 namespace dictcomm::test {
@@ -79,6 +80,23 @@ inline void in_lanes(int lanes, int tasks, const std::function<void(int)>& task)
     for (int mine = (*next)++; mine < tasks && !testing::Test::HasFailure(); mine = (*next)++) task(mine);
   };
   expect_ranks_pass(lanes, lane, std::chrono::seconds(120 + tasks));
+}
+
+inline int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoi(text) : otherwise;
+}
+
+/// DICTCOMM_TEST_ROUNDS sets how many, and DICTCOMM_TEST_SEED the first seed.
+inline void seeded_rounds(int lanes, const std::function<void(Random&)>& round) {
+  in_lanes(lanes, setting("DICTCOMM_TEST_ROUNDS", 30), [&](int number) {
+    const int seed = setting("DICTCOMM_TEST_SEED", 0) + number;
+    Random random(seed);
+    const Route& route = kRoutes[random.below(kRoutes.size())];
+    SCOPED_TRACE(testing::Message() << "seed " << seed << " over " << route.name);
+    route.choose();
+    round(random);
+  });
 }
 
 enum class Work { barrier, small_reduce, gather, broadcast, reduce_in_place };

@@ -97,12 +97,13 @@ std::vector<Bytes> seeds() {
     add(Mode::meeting, encode_message(message));
   }
   for (const control::Message& message : std::vector<control::Message>{
-           control::Hello{{1, 2}, 3}, control::Welcome{}, control::Farewell{},
-           control::Unlink{}, control::Retirement{1}, control::Loss{7, control::Loss::Kind::died, true, "exited"},
+           control::Hello{{1, 2}, 3}, control::Welcome{}, control::Farewell{}, control::Unlink{},
+           control::Retirement{1}, control::Loss{7, control::Loss::Kind::died, true, "exited"},
            control::Roll{1, 2, kWorldSize, 6}, control::Verdict{1, 6, {0, 2, 200}},
            control::Beats{std::vector<std::uint64_t>(kWorldSize, 3)},
            control::Notice{1, 9, Errc::peer_failed, {2, 200}, "killed"}, control::Query{1}, control::Withdrawal{1, 4},
-           control::Status{1, 1, 2, 3, true}, control::Address{1, 2, Bytes(3)}, control::Wait{1, 1, 2, 3, 4, "send #5", {{3, 5}, {200, 1}}}}) {
+           control::Status{1, 1, 2, 3, true}, control::Address{1, 2, Bytes(3)},
+           control::Wait{1, 1, 2, 3, 4, "send #5", {{3, 5}, {200, 1}}}}) {
     add(Mode::control, encoded(message));
   }
   for (const char* text : {"host:29500", " [::1]:29500 ", "@name"}) add(Mode::meeting_point, detail::bytes_of(text));

@@ -25,7 +25,8 @@ void read_cards(ByteReader reader) {
     // All ranks take the smallest of each setting, so one card decides for the job.
     const detail::SharedSettings& settings = card.settings;
     require(settings.chunk_bytes >= 64 && settings.direct_ranks >= 1 && settings.key_table_slots >= 1 &&
-                settings.max_depth >= 1 && settings.max_entries >= 1 && settings.max_bytes >= 1 && settings.heartbeat_ms >= 1,
+                settings.max_depth >= 1 && settings.max_entries >= 1 && settings.max_bytes >= 1 &&
+                settings.heartbeat_ms >= 1,
             "a setting is below its range");
     const bool was_crowded = is_crowded(ranks);
     ranks.push_back(card.cores);

@@ -2,6 +2,7 @@
 #include <link.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <functional>
 #include <iostream>
@@ -155,6 +156,15 @@ void abort_first_attempt() {
   throw std::runtime_error("the first attempt fails");
 }
 
+void survive() {
+  auto comm = dc::Communicator::connect();
+  comm.commit();
+  if (comm.rank() == 0) std::raise(SIGKILL);
+  comm = comm.recover();
+  sleep(2);  // a launcher that ends the job would do so now
+  sum(std::move(comm));
+}
+
 void run(const std::string& step) {
   if (step == "connect") return connect();
   if (step == "init") return static_cast<void>(MPI_Init(nullptr, nullptr));
@@ -168,6 +178,7 @@ void run(const std::string& step) {
   if (step == "interrupted") return on_a_copy(connect_interrupted);
   if (step == "other-version") return on_a_copy(connect_to_version_99);
   if (step == "count-pmix") return count_pmix_libraries();
+  if (step == "survive") return survive();
   if (step == "late") return connect_late();
   if (step == "batches") return batch_statistics();
   if (step == "abort-first-attempt") return abort_first_attempt();

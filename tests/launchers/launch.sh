@@ -215,7 +215,12 @@ test_MpiHeader() {
 
 test_Pmix() { through_pmix "$MPIRUN" "$JOB"; }
 test_OpenMpi4() { open_mpi 4; }
-test_OpenMpi5() { open_mpi 5; }
+
+test_OpenMpi5() {
+  open_mpi 5
+  run "$program" --with-ft ulfm --oversubscribe -n 3 ./job survive
+  expect_sums 2 1
+}
 
 test_Mpich() {
   find_program MPICH HYDRA "$DEPS/mpich/bin/mpirun" mpirun.mpich
@@ -345,6 +350,8 @@ test_Srun() {
       expect_sums 3 2
     done
   done
+  run_to_fail srun --kill-on-bad-exit=0 -N 2 -n 3 "$JOB" survive # srun gives the worst exit code
+  expect_sums 2 1
   write_loop
   # shellcheck disable=SC2016 # for the inner shell
   run srun -N 2 -n 2 sh -c './loop $((2 * SLURM_PROCID)) 4 29500 "$0" connect' "$JOB"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = (ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/python-values.md")
+PAGES = (ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/python-values.md", ROOT / "docs/recovery.md")
 # Each block of Python, and the output that follows it before any other block.
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:(?:(?!```).)*```output\n(.*?)```)?", re.DOTALL)
 EXAMPLES = [example for page in PAGES for example in EXAMPLE.findall(page.read_text())]

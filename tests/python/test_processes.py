@@ -181,3 +181,27 @@ def test_the_pool_has_a_size_and_can_be_released(start):
     """
     for process in [start(rank, code) for rank in (0, 1)]:
         finish(process)
+
+
+def test_a_survivor_recovers_and_its_with_block_closes_the_new_communicator(start):
+    victim = start(0, "comm = connect()\ncomm.commit()\nos.kill(os.getpid(), signal.SIGKILL)")
+    survivor = start(
+        1,
+        """
+        with connect(heartbeat_timeout=30) as comm:
+            comm.commit()
+            print(comm.original_rank, comm.lost)
+            pending = comm.all_reduce_async(1)
+            for call in [lambda: comm.recover(min_size="2"), comm.commit, pending.get]:
+                try:
+                    call()
+                except dictcomm.Error as error:
+                    print(error.code, error.ranks)
+            comm = comm.recover(min_size=1, timeout=30)
+            print(comm.rank, comm.size, comm.original_rank, comm.lost, comm.all_reduce(5))
+        print(comm.closed)
+        """,
+    )
+    expected = ["1 []", "invalid_argument []", "peer_failed [0]", "peer_failed [0]", "0 1 1 [0] 5", "True"]
+    assert finish(survivor).splitlines() == expected
+    finish(victim, -signal.SIGKILL)

@@ -21,15 +21,16 @@ struct ControlLinks::Socket {
   int peer;
   Wire wire;
   Socket* other_end = nullptr;
-  bool is_closing = false;  // its end is no death
-  bool is_reset = false;    // what it has sent and has not arrived is lost
+  bool is_closing = false;       // its end is no death
+  bool is_reset = false;         // what it has sent and has not arrived is lost
   std::vector<Shared> unread{};  // while its process is stopped
 };
 
 class ControlLinks::Detector final : public detail::FailureDetector {
  public:
   Detector(ControlLinks& links, Process& process, int rank, const detail::RankNames& names, Timeout heartbeat_timeout)
-      : FailureDetector(rank, names, heartbeat_timeout, process, links.listeners_.emplace_back(new Listener{process, this})->mutex),
+      : FailureDetector(rank, names, heartbeat_timeout, process,
+                        links.listeners_.emplace_back(new Listener{process, this})->mutex),
         links_(links),
         network_(links.network_),
         scheduler_(network_.scheduler()),
@@ -56,7 +57,8 @@ class ControlLinks::Detector final : public detail::FailureDetector {
   }
 
   std::unique_ptr<FailureDetector> branch(const detail::Roster& roster) const override {
-    auto child = std::make_unique<Detector>(links_, listener_.process, roster.rank, roster.names, roster.heartbeat_timeout);
+    auto child =
+        std::make_unique<Detector>(links_, listener_.process, roster.rank, roster.names, roster.heartbeat_timeout);
     try {
       std::vector<int> addresses;
       for (const Bytes& address : roster.all_gather(std::as_bytes(std::span(&child->address_, 1))))
@@ -162,7 +164,8 @@ class ControlLinks::Detector final : public detail::FailureDetector {
   }
 
   bool has_link_to(int peer) const override {
-    return std::ranges::any_of(sockets_, [peer](const Socket* socket) { return socket->peer == peer && !socket->is_closing; });
+    return std::ranges::any_of(sockets_,
+                               [peer](const Socket* socket) { return socket->peer == peer && !socket->is_closing; });
   }
 
   Reply dial(Lock& lock, int peer, std::chrono::milliseconds patience) override {
@@ -221,7 +224,8 @@ class ControlLinks::Detector final : public detail::FailureDetector {
 ControlLinks::ControlLinks(Network& network) : network_(network) {}
 ControlLinks::~ControlLinks() = default;
 
-std::vector<std::unique_ptr<detail::FailureDetector>> ControlLinks::connect(const detail::RankNames& names, Timeout heartbeat_timeout) {
+std::vector<std::unique_ptr<detail::FailureDetector>> ControlLinks::connect(const detail::RankNames& names,
+                                                                            Timeout heartbeat_timeout) {
   std::vector<int> addresses;
   std::vector<std::unique_ptr<detail::FailureDetector>> detectors;
   for (int id = 0; id < names.size(); ++id) {

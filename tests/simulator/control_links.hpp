@@ -13,7 +13,8 @@ class ControlLinks {
   ~ControlLinks();
 
   /// One for each process, with their first links made.
-  std::vector<std::unique_ptr<detail::FailureDetector>> connect(const detail::RankNames& names, Timeout heartbeat_timeout);
+  std::vector<std::unique_ptr<detail::FailureDetector>> connect(const detail::RankNames& names,
+                                                                Timeout heartbeat_timeout);
   /// Is called whenever a rank sends a message to its neighbours.
   void observe(std::function<void(const detail::control::Message&)> observer) { observer_ = std::move(observer); }
 

@@ -142,11 +142,12 @@ class DataLinks::Transport final : public detail::Transport {
     require(peer != rank_ && !message->bytes.empty(), "sends nothing, or to itself, as it sends to", peer);
     port_.process.count_message(port_of(peer).process, message->bytes.size(), is_eager);
     sends_.push_back({peer, {parts.begin(), parts.end()}, message});
-    network_.carry(wire_to(peer), message->bytes.size(), [&network = network_, &sender = port_.process, &port = port_of(peer), from = rank_, message] {
-      if (sender.is_dead() && network.drops_last_words({&sender, &port.process})) return;
-      port.arrived[from].push_back(message);
-      port.process.notify_of_data();
-    });
+    network_.carry(wire_to(peer), message->bytes.size(),
+                   [&network = network_, &sender = port_.process, &port = port_of(peer), from = rank_, message] {
+                     if (sender.is_dead() && network.drops_last_words({&sender, &port.process})) return;
+                     port.arrived[from].push_back(message);
+                     port.process.notify_of_data();
+                   });
   }
 
   bool try_to_finish(const Send& send) const {
@@ -198,7 +199,9 @@ class DataLinks::Transport final : public detail::Transport {
 DataLinks::DataLinks(Network& network) : network_(network) {}
 DataLinks::~DataLinks() = default;
 
-std::unique_ptr<detail::Transport> DataLinks::open(Process& process) { return std::make_unique<Transport>(*this, process); }
+std::unique_ptr<detail::Transport> DataLinks::open(Process& process) {
+  return std::make_unique<Transport>(*this, process);
+}
 
 std::vector<std::unique_ptr<detail::Transport>> DataLinks::connect(int processes) {
   std::vector<int> addresses(processes);

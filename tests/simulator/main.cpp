@@ -46,7 +46,8 @@ using Counts = std::map<std::string, std::uint64_t>;
 
 void count_events(const Record& record, Counts& seen) {
   for (const std::vector<Outcome>& outcomes : record.outcomes) {
-    for (const Outcome& outcome : outcomes) ++seen[std::string(outcome.error ? name(outcome.error->code()) : "results")];
+    for (const Outcome& outcome : outcomes)
+      ++seen[std::string(outcome.error ? name(outcome.error->code()) : "results")];
   }
 }
 
@@ -160,7 +161,7 @@ int run_command(std::span<char*> words) {
     return scale(static_cast<int>(numbers[0])) ? 0 : 1;
   fmt::print(stderr,
              "Usage: dictcomm_simulator seeds|training|placements FIRST COUNT | replay|replay-training SEED | "
-"scale RANKS (up to 16384)\n");
+             "scale RANKS (up to 16384)\n");
   return 2;
 }
 

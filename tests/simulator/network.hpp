@@ -20,8 +20,8 @@ struct Weather {
   int hiccup_one_in = 0;                             ///< messages, of which one takes up to 5 ms; 0 for none
   int unbuffered_one_in = 0;                         ///< sends, of which one is done only once it has been received
   bool is_shm = false;                               ///< within each host; see Transport::is_shm
-  /// Whether bytes that are still on their way may be lost with a socket: a dead rank's, or one that is closed on a rank
-  /// that is stopped or cut off.
+  /// Whether bytes that are still on their way may be lost with a socket: a dead rank's, or one that is closed on a
+  /// rank that is stopped or cut off.
   bool loses_last_words = false;
 };
 
@@ -103,7 +103,8 @@ class Network {
   /// Runs `arrive` at the other end, after a delay.
   void carry(Wire& wire, std::size_t bytes, std::function<void()> arrive);
   Duration delay();
-  /// Parts these processes, ascending, from the rest. As with TCP, nothing breaks, and what is sent meanwhile arrives at `until`.
+  /// Parts these processes, ascending, from the rest. As with TCP, nothing breaks, and what is sent meanwhile arrives
+  /// at `until`.
   void cut(std::vector<int> side, Time until);
   bool is_cut(const Process& one, const Process& other) const { return end_of_cuts(one, other) > scheduler_.now(); }
   /// Whether all that is still on its way there is lost, if the sender's socket closes now.

@@ -77,16 +77,17 @@ Blow any_blow(Random& random, const Training& training, bool is_first) {
   for (int more = blow.kind <= cut && random.one_in(2) ? random.below(training.size()) : 0; more > 0; --more)
     ranks.insert(random.below(training.size()));
   blow.ranks.assign(ranks.begin(), ranks.end());
-  blow.moment =
-      is_first ? random.one_of({step, commit}) : random.one_of({step, commit, recover, recover, roll_call, verdict, any});
+  blow.moment = is_first ? random.one_of({step, commit})
+                         : random.one_of({step, commit, recover, recover, roll_call, verdict, any});
   blow.moments_to_skip = random.below(training.size() * (blow.moment <= commit ? 2 : 1));
   blow.after = up_to(random, blow.moment == any ? random.one_of<Duration>({100ms, 3 * kHeartbeat})
                                                 : random.one_of({1, 4, 32}) * training.weather.latency);
   if (blow.kind != stop && blow.kind != cut) return blow;
   // Harmless; ending just as the others give up, or have gone on; or past the timeout of a call.
   const Duration longest = blow.kind == cut ? Duration::max() : 2 * kTimeout;
-  blow.lasting = random.one_of<Duration>({1ns + up_to(random, kHeartbeat / 5), kHeartbeat / 2 + up_to(random, kHeartbeat),
-                                          2 * kHeartbeat + up_to(random, 2 * kHeartbeat), longest});
+  blow.lasting =
+      random.one_of<Duration>({1ns + up_to(random, kHeartbeat / 5), kHeartbeat / 2 + up_to(random, kHeartbeat),
+                               2 * kHeartbeat + up_to(random, 2 * kHeartbeat), longest});
   return blow;
 }
 

@@ -46,7 +46,8 @@ std::vector<std::string> broken_promises(const Training& training, const History
   if (!history.has_ended) broken.emplace_back("no hang: a rank never ends");
 
   // Each rank, even one that is lost later, has seen a beginning of one history. A second group would make another.
-  const auto longest = std::ranges::max_element(history.lives, {}, [](const Life& life) { return life.milestones.size(); });
+  const auto longest =
+      std::ranges::max_element(history.lives, {}, [](const Life& life) { return life.milestones.size(); });
   for (int rank = 0; rank < training.size(); ++rank) {
     const std::vector<Milestone>& mine = history.lives[rank].milestones;
     const auto [own, other] = std::ranges::mismatch(mine, longest->milestones);

@@ -53,6 +53,8 @@ void complete(const CLI::App& run, RunOptions& options) {
   require(options.nodes <= kMostRanks / options.ranks, "--nodes",
           fmt::format("a job has at most {} ranks", kMostRanks));
   require(options.node_rank < options.nodes, "--node-rank", fmt::format("must be below --nodes ({})", options.nodes));
+  require(options.min_ranks <= options.nodes * options.ranks, "--min-ranks",
+          fmt::format("the job has only {} ranks", options.nodes * options.ranks));
   require(run.count("--log-dir") == 0 || !(options.log_dir.empty() || options.log_dir.starts_with("--")), "--log-dir",
           "needs the name of a folder");
   const auto point = parse_meeting_point(options.rendezvous);
@@ -81,7 +83,12 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
          "--token-file", [&options](const std::string& path) { options.token = read_token(path); },
          "Holds the secret that the hosts share, in place of DICTCOMM_TOKEN")
       ->type_name("PATH");
-  run->add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
+  CLI::Option* keep_going =
+      run->add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails, and then fail");
+  run->add_option("--min-ranks", options.min_ranks,
+                  "Go on while this many ranks of the job live, and succeed if they do")
+      ->check(CLI::Range(1, kMostRanks))
+      ->excludes(keep_going);
   run->add_flag("--tag-output", options.tag_output, "Start each line of output with its rank");
   run->add_option("--log-dir", options.log_dir, "Copy each rank's stdout and stderr into files in this folder")
       ->type_name("PATH");

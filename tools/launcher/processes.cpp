@@ -115,6 +115,12 @@ void kill_descendants(const std::set<pid_t>& spared) {
   for (const pid_t pid : left) report(fmt::format("process {} is still there after SIGKILL", pid));
 }
 
+bool is_stopped(pid_t child) {
+  siginfo_t info{};
+  return waitid(P_PID, child, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 && info.si_pid == child &&
+         info.si_status == SIGSTOP;
+}
+
 std::string signal_name(int signal) {
   constexpr std::pair<int, const char*> kNames[] = {
       {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},   {SIGABRT, "SIGABRT"},

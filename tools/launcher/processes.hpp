@@ -51,6 +51,9 @@ std::set<pid_t> children();
 /// Kills and reaps children, and then the orphans that they leave, until only `spared` remain.
 void kill_descendants(const std::set<pid_t>& spared);
 
+/// Whether a child is stopped by SIGSTOP, and so not from the terminal.
+bool is_stopped(pid_t child);
+
 /// "SIGTERM"
 std::string signal_name(int signal);
 /// From a wait status: "exited with code 3" or "was killed by SIGKILL".

@@ -24,6 +24,7 @@ struct RunOptions {
   std::string rendezvous;  ///< empty for a local socket with a random name
   std::string token;       ///< empty for a random one
   bool keep_going = false;
+  int min_ranks = 0;  ///< in the whole job; 0 if no rank may fail
   bool tag_output = false;
   std::string log_dir;  ///< empty for no logs
   std::vector<std::string> command;

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <optional>
 
 #include "base/process.hpp"
 #include "base/rank_list.hpp"
@@ -59,6 +60,7 @@ class Supervisor {
       if (Clock::now() >= kill_at_) return give_up();
       if (Clock::now() >= terminate_at_) terminate();
       if (!running_.empty()) stand_in_.work();
+      end_ranks_left_out();
       const int idle_wait = stand_in_.has_work() ? kStandInMilliseconds : -1;
       pollfd entries[] = {{relay_.get(), POLLIN, 0}, {child_ended_.get(), POLLIN, 0}};
       output_.poll_beside(entries, std::min(terminate_at_, kill_at_) == kNever ? idle_wait : kTickMilliseconds);
@@ -67,7 +69,30 @@ class Supervisor {
       if (read(relay_.get(), &signal, sizeof signal) != sizeof signal) return kLauncherFailed;
       pass_on(signal);
     }
-    return exit_code_;
+    if (exit_code_ != 0 || failed_.empty()) return exit_code_;
+    if (finished_ == 0) return first_failure_;  // only other hosts can tell whether the job has gone on
+    std::ranges::sort(failed_);
+    output_.report(fmt::format("finished without {}", rank_list(failed_)));
+    return 0;
+  }
+
+  // The survivors have gone on without a rank that is stopped, and nothing else would ever end it.
+  void end_ranks_left_out() {
+    const auto is_held = [](const auto& rank) { return is_stopped(rank.first); };
+    if (finished_ == 0 || running_.empty() || !can_spare(running_.size()) || !std::ranges::all_of(running_, is_held)) {
+      stopped_since_.reset();
+    } else if (!stopped_since_) {
+      stopped_since_ = Clock::now();
+    } else if (Clock::now() - *stopped_since_ >= options_.grace) {
+      output_.report(fmt::format("sending SIGKILL to stopped {}", running_ranks()));
+      for (const auto& [pid, rank] : running_) kill(pid, SIGKILL);
+      stopped_since_.reset();
+    }
+  }
+
+  // As far as this host can tell. The ranks know of the others, and their recover() keeps to the same limit.
+  bool can_spare(std::size_t more) const {
+    return options_.min_ranks != 0 && size_ - std::ssize(failed_) - static_cast<int>(more) >= options_.min_ranks;
   }
 
   // A job that has succeeded waits for its reader, as any program does. Any other gives up on one that takes nothing.
@@ -93,6 +118,8 @@ class Supervisor {
     const std::string size = std::to_string(size_);
     // Python would hold back what it writes to a pipe, and lose it when the rank is killed.
     if (output_.is_captured()) checked(setenv("PYTHONUNBUFFERED", "1", 0), "setenv");
+    if (options_.min_ranks != 0)
+      checked(setenv("DICTCOMM_MIN_RANKS", std::to_string(options_.min_ranks).c_str(), 1), "setenv");
     for (int local_rank = 0; local_rank < options_.ranks; ++local_rank) {
       const int rank = options_.node_rank * options_.ranks + local_rank;
       const std::string number = std::to_string(rank);
@@ -138,6 +165,7 @@ class Supervisor {
     if (running_.empty()) terminate_at_ = std::min(terminate_at_, Clock::now() + kLeftoverGrace);
     // Survivors that are to keep going may meet again without this rank, or wait for its replacement.
     if (!options_.keep_going) stand_in_.add(entry.mapped(), describe_end(status));
+    finished_ += status == 0 ? 1 : 0;
     if (status == 0) return;
 
     const bool as_asked =
@@ -146,7 +174,13 @@ class Supervisor {
       output_.report(fmt::format("rank {} (pid {}) {}", entry.mapped(), pid, describe_end(status)),
                      entry.mapped() % options_.ranks);
     if (exit_code_ != 0) return;
-    exit_code_ = exit_code(status);
+    if (failed_.empty()) first_failure_ = exit_code(status);
+    const bool is_spared = stop_signal_ == 0 && can_spare(1);
+    failed_.push_back(entry.mapped());
+    if (is_spared) return;
+    exit_code_ = stop_signal_ != 0 ? exit_code(status) : first_failure_;
+    if (stop_signal_ == 0 && options_.min_ranks != 0)
+      output_.report(fmt::format("fewer ranks are left than --min-ranks {}", options_.min_ranks));
     // After a stop signal the others are already on their way out, and may be saving their work.
     if (stop_signal_ == 0 && !options_.keep_going)
       terminate_at_ = std::min(terminate_at_, Clock::now() + options_.grace);
@@ -207,6 +241,10 @@ class Supervisor {
   Clock::time_point kill_at_ = kNever;
   int stop_signal_ = 0;
   int exit_code_ = 0;
+  int finished_ = 0;  // ranks that have exited with 0
+  std::vector<int> failed_;
+  int first_failure_ = 0;  // its exit code
+  std::optional<Clock::time_point> stopped_since_;
 };
 
 }  // namespace

@@ -24,8 +24,9 @@ Card read_card(ByteView bytes) {
             std::string(in.get_text())};
   // All ranks take the smallest of each, so one that read_settings() could not have given would spoil the whole job.
   const SharedSettings& settings = card.settings;
-  if (settings.chunk_bytes < 64 || std::min({settings.max_depth, settings.max_entries, settings.max_bytes,
-                                             settings.direct_ranks, settings.key_table_slots, settings.heartbeat_ms}) == 0) {
+  if (settings.chunk_bytes < 64 ||
+      std::min({settings.max_depth, settings.max_entries, settings.max_bytes, settings.direct_ranks,
+                settings.key_table_slots, settings.heartbeat_ms}) == 0) {
     throw_corrupt("a rank has a setting below its range");
   }
   for (std::uint64_t left = in.get_count(); left != 0; --left) card.addresses.emplace_back(in.get_text());

@@ -77,7 +77,10 @@ void FailureDetector::await_roll_call(Lock& lock) {
 }
 
 void FailureDetector::on_loss(const Loss& loss) {
-  if (loss.kind == Loss::Kind::silent) used_->withdrawn = 0;  // it may do so unheard
+  if (loss.kind == Loss::Kind::silent) {
+    has_lost_a_silent_rank_ = true;
+    used_->withdrawn = 0;  // it may do so unheard
+  }
   if (loss.fails_all_calls()) {
     last_possible_ = 0;
     if (!first_death_) first_death_ = now();
@@ -232,9 +235,10 @@ void FailureDetector::throw_if_hopeless() const {
   }
   if (ending() == Ending::none) return;
   if (ending() != Ending::no_quorum) {
-    const char* const what = ending() == Ending::left       ? "has left, and cannot come back"
-                             : ending() == Ending::left_out ? "has been left out, and the others have gone on without it"
-                                                            : "cannot start a thread to agree on the members";
+    const char* const what = ending() == Ending::left ? "has left, and cannot come back"
+                             : ending() == Ending::left_out
+                                 ? "has been left out, and the others have gone on without it"
+                                 : "cannot start a thread to agree on the members";
     throw Error(Errc::peer_failed, fmt::format("{} {}", name_of(id(), *used_), what), {used_->rank});
   }
   std::vector<int> unproved;

@@ -60,6 +60,8 @@ class FailureDetector : public Membership {
   std::optional<Error> reason_for_leaving() const;
   /// Whether any rank has gone, for whatever reason.
   bool has_lost_a_rank() const { return last_possible_ != UINT64_MAX; }
+  /// Whether one of the lost may still be running, with its transports.
+  bool has_lost_a_silent_rank() const { return has_lost_a_silent_rank_; }
   /// Whether a rank has given up in the middle of the current call, by all the news that has reached this process.
   bool has_withdrawal();
 
@@ -149,6 +151,7 @@ class FailureDetector : public Membership {
   const RankNames names_;
   std::map<control::Epoch, control::View> views_;  // all that a member's program may still be using
   std::map<int, control::Epoch> retired_;          // by id: this rank and its neighbours
+  std::atomic<bool> has_lost_a_silent_rank_ = false;
 
   // Of the view that the program uses.
   control::View* used_;

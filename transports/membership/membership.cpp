@@ -17,7 +17,7 @@ using control::Verdict;
 namespace {
 
 // A rank answers this long after the first death, so that one that is killed a moment later does not.
-constexpr auto kSameMoment = 40ms;
+constexpr auto kSameMoment = 20ms;
 constexpr auto kDial = 300ms;
 constexpr auto kLongestSleep = 1h;
 

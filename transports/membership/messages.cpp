@@ -14,7 +14,9 @@ void put(ByteWriter& /*out*/, const Welcome& /*welcome*/) {}
 void put(ByteWriter& /*out*/, const Farewell& /*farewell*/) {}
 void put(ByteWriter& /*out*/, const Unlink& /*unlink*/) {}
 void put(ByteWriter& out, const Retirement& retirement) { put_counts(out, retirement.epoch); }
-void put(ByteWriter& out, const Roll& roll) { put_counts(out, roll.epoch, roll.weight, roll.count - 1, roll.committed); }
+void put(ByteWriter& out, const Roll& roll) {
+  put_counts(out, roll.epoch, roll.weight, roll.count - 1, roll.committed);
+}
 void put(ByteWriter& out, const Query& query) { put_counts(out, query.epoch); }
 void put(ByteWriter& out, const Withdrawal& withdrawal) { put_counts(out, withdrawal.epoch, withdrawal.call); }
 

@@ -161,8 +161,7 @@ class SocketDetector final : public FailureDetector {
   }
 
   control::Dialled try_once(int peer, milliseconds patience) const {
-    return control::dial(read_contact(contacts_[peer]), hosts_[peer] == hosts_[id()], id(), names().size(),
-                         patience);
+    return control::dial(read_contact(contacts_[peer]), hosts_[peer] == hosts_[id()], id(), names().size(), patience);
   }
 
   void serve() {
@@ -294,7 +293,8 @@ class SocketDetector final : public FailureDetector {
   }
 
   bool has_link_to(int peer) const override {
-    return std::ranges::any_of(neighbours_, [peer](const auto& each) { return each.state == State::open && each.rank == peer; });
+    return std::ranges::any_of(neighbours_,
+                               [peer](const auto& each) { return each.state == State::open && each.rank == peer; });
   }
 
   Reply dial(Lock& lock, int peer, milliseconds patience) override {

@@ -30,7 +30,9 @@ bool View::add(const Wait& wait) {
   return true;
 }
 
-bool View::add(const Address& address) { return address.rank < size() && addresses.emplace(address.rank, address).second; }
+bool View::add(const Address& address) {
+  return address.rank < size() && addresses.emplace(address.rank, address).second;
+}
 
 bool View::passes_on(const Address& address, int neighbour) const {
   if (!std::ranges::binary_search(members, neighbour)) return false;

@@ -20,9 +20,16 @@ class ShmLinks {
  public:
   using Progress = Transport::Progress;
 
-  /// The memory of each of this many neighbours. It must start as zeros.
+  /// The memory of each of this many neighbours.
   static std::size_t bytes_for(std::size_t neighbours) {
     return sizeof(Doorbell) + sizeof(EagerSlots) + (neighbours - 1) * sizeof(Mailbox);
+  }
+
+  /// Before a peer attaches it. The buffers stay untouched, so they cost nothing until they are used.
+  static void prepare(std::byte* memory, std::size_t neighbours) {
+    std::memset(memory, 0, bytes_for(1));
+    for (std::size_t before = 1; before < neighbours; ++before)
+      std::memset(memory + bytes_for(before), 0, offsetof(Mailbox, buffers));
   }
 
   /// `neighbours` are ascending, and `rank` is among them. With `has_network`, sleep() is woken through a socket.

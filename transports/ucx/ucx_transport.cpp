@@ -37,7 +37,8 @@ struct Operation {
   void finish(ucs_status_t status);
 };
 
-/// All that UCX may touch while operations are pending. Once abandoned with some that cannot be ended, it stays for good.
+/// All that UCX may touch while operations are pending. Once abandoned with some that cannot be cancelled, it stays for
+/// good, unless it is reclaimed.
 struct Traffic {
   Scratch scratch;
   std::vector<std::shared_ptr<const void>> owners;
@@ -103,7 +104,10 @@ class UcxTransport final : public Transport {
       : worker_(std::move(worker)), cuda_memory_(cuda_memory), branch_(branch), has_branched_(branch != 0) {}
   UcxTransport(const UcxTransport&) = delete;
   UcxTransport& operator=(const UcxTransport&) = delete;
-  ~UcxTransport() override { close(false); }
+  ~UcxTransport() override {
+    close(false);
+    if (is_within_reach_) keep_forever(traffic_);
+  }
 
   std::unique_ptr<Transport> branch() override {
     has_branched_ = true;
@@ -208,6 +212,8 @@ class UcxTransport final : public Transport {
   }
 
   void abandon() noexcept override { close(true); }
+  // A worker that has branches, here or on a peer, may go on with what was begun.
+  void reclaim() noexcept override { is_within_reach_ &= has_branched_; }
 
   std::string path(int peer) const override {
     const Worker::Lock lock = hold();
@@ -245,18 +251,15 @@ class UcxTransport final : public Transport {
     if (!worker_) return;
     const UcxPass pass;
     if (const Worker::Lock lock = hold(); pass) {
-      bool is_in_use = false;
       for (Operation& operation : traffic_->operations) {
         operation.message = nullptr;
         operation.loan = nullptr;
         if (!operation.done) worker_->give_up_on(routes_[operation.peer].peer);
         if (operation.receive != nullptr) ucp_request_cancel(worker_->handle(), operation.receive);
-        // A peer may write to a receive that was past cancelling, and a worker that lives on reads from a send.
-        is_in_use |= operation.receive != nullptr || (is_shared() && !operation.done && !operation.failed);
+        is_within_reach_ |= !operation.done && !operation.failed;
       }
       worker_->give_back(holdings_);
       if (at_once && !is_shared()) worker_->disconnect();
-      if (is_in_use) keep_forever(traffic_);
     } else {
       keep_forever(worker_);
       keep_forever(traffic_);
@@ -373,6 +376,7 @@ class UcxTransport final : public Transport {
   Worker::Holdings holdings_;
   std::uint64_t moves_seen_ = 0;
   bool is_flushing_ = false;
+  bool is_within_reach_ = false;  // closed with operations that could not be cancelled
 };
 
 }  // namespace

@@ -1,0 +1,17 @@
+add_executable(dictcomm_recovery_tests cut_test.cpp recovery_test.cpp rounds_test.cpp silence_test.cpp)
+target_link_libraries(dictcomm_recovery_tests PRIVATE dictcomm dictcomm_test_support GTest::gtest_main)
+target_precompile_headers(dictcomm_recovery_tests REUSE_FROM dictcomm_test_support)
+
+add_test(NAME Recovery COMMAND dictcomm_recovery_tests --gtest_filter=Recovery.*:Commit.*)
+add_test(NAME Recovery.silence COMMAND dictcomm_recovery_tests --gtest_filter=Silence.*)
+add_test(NAME Recovery.rounds COMMAND dictcomm_recovery_tests --gtest_filter=Rounds.*)
+add_test(NAME Recovery.growth COMMAND dictcomm_recovery_tests --gtest_filter=Growth.*)
+add_test(NAME Recovery.cut COMMAND dictcomm_recovery_tests --gtest_filter=Cut.*)
+add_test(NAME Recovery.soak COMMAND dictcomm_recovery_tests --gtest_filter=Rounds.*)
+set_tests_properties(Recovery Recovery.silence PROPERTIES ENVIRONMENT UCX_NET_DEVICES=lo)
+set_tests_properties(Recovery.growth PROPERTIES LABELS long)
+if(NOT DICTCOMM_SANITIZE)  # the sanitizers' stage runs no long tests, and should see these
+  set_tests_properties(Recovery.silence Recovery.rounds PROPERTIES LABELS long)
+endif()
+set_tests_properties(Recovery.cut PROPERTIES LABELS long SKIP_REGULAR_EXPRESSION "cannot make namespaces")
+set_tests_properties(Recovery.soak PROPERTIES ENVIRONMENT DICTCOMM_TEST_ROUNDS=1000 LABELS soak RUN_SERIAL ON)

@@ -35,3 +35,6 @@ target_sources(dictcomm_runtime PRIVATE
   schema.cpp
   slices.cpp
   spread.cpp)
+# Otherwise their speed changes by a tenth with where the linker puts them.
+set_property(SOURCE reduce/fused_sum.cpp reduce/kernels.cpp TARGET_DIRECTORY dictcomm_runtime
+  APPEND PROPERTY COMPILE_OPTIONS -falign-loops=64)

@@ -25,24 +25,24 @@ std::string faults_text(std::span<const Answer> answers) {
 }  // namespace
 
 std::string_view name(CallKind kind) {
-  constexpr std::string_view kNames[] = {"all_reduce",
-                                         "all_reduce_in_place",
-                                         "all_gather",
-                                         "all_gather_object",
-                                         "gather",
-                                         "broadcast",
-                                         "agree",
-                                         "barrier",
-                                         "broadcast_in_place",
-                                         "scatter",
-                                         "all_to_all",
-                                         "gather_each",
-                                         "commit",
-                                         "recover",
-                                         "split",
-                                         "join",
-                                         "send",
-                                         "recv"};
+  static constexpr std::string_view kNames[] = {"all_reduce",
+                                                "all_reduce_in_place",
+                                                "all_gather",
+                                                "all_gather_object",
+                                                "gather",
+                                                "broadcast",
+                                                "agree",
+                                                "barrier",
+                                                "broadcast_in_place",
+                                                "scatter",
+                                                "all_to_all",
+                                                "gather_each",
+                                                "commit",
+                                                "recover",
+                                                "split",
+                                                "join",
+                                                "send",
+                                                "recv"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -88,10 +88,6 @@ Call::Call(Group& group, ByteWriter& message, const CallIdentity& identity, cons
 Journal::Entry Call::entry(std::string_view error) const {
   return {
       name(has_joined_ ? CallKind::join : identity_.kind), identity_.label, number_, describe(site_), title(), error};
-}
-
-void Call::meet() {
-  open([this](ByteWriter& /*message*/) { count_as_commit(true); }, concatenate);
 }
 
 /// A commit counts as entered from before a rank sends its header, until it sees trouble in another's. An error that

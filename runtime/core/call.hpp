@@ -102,7 +102,9 @@ class Call {
   }
 
   /// All of a call that moves nothing: a barrier or a commit.
-  void meet();
+  void meet() {
+    open([this](ByteWriter& /*message*/) { is_commit(identity_.kind) ? count_as_commit(true) : void(); }, concatenate);
+  }
 
   /// A further round, after which all ranks throw if `attempt()` has thrown on any. It ends the life of earlier
   /// messages.

@@ -115,6 +115,15 @@ TEST(Settings, AreReadAsPeopleTypeThem) {
   }
 }
 
+TEST(Settings, ThereIsAHeartbeatOnlyIfAskedFor) {
+  const Variables variables{{"DICTCOMM_HEARTBEAT_TIMEOUT", " 1.5 S"}};
+  EXPECT_EQ(settings({}).shared.heartbeat_timeout(), std::nullopt);
+  EXPECT_EQ(settings(variables).shared.heartbeat_timeout(), 1500ms);
+  EXPECT_EQ(settings(variables, {.heartbeat_timeout = 100ms}).shared.heartbeat_timeout(), 100ms);
+  EXPECT_EQ(settings({}, {.heartbeat_timeout = std::chrono::milliseconds::max()}).shared.heartbeat_timeout(),
+            std::nullopt);
+}
+
 TEST(Settings, AHugeTimeoutStillLiesInTheFuture) {
   const auto now = std::chrono::steady_clock::now();
   EXPECT_GT(now + settings({}, {.timeout = std::chrono::milliseconds::max()}).timeout, now + 24h * 365);
@@ -125,6 +134,8 @@ TEST(Settings, ABadOneIsNamed) {
   const std::map<std::string, std::vector<std::string>> bad{
       {"DICTCOMM_TIMEOUT", {"soon", "0", "-5s", "5 fortnights", "nan", "inf", "1e30", "1m30s", "1GiB"}},
       {"DICTCOMM_CONNECT_TIMEOUT", {"s"}},
+      {"DICTCOMM_HEARTBEAT_TIMEOUT", {"never", "0", "99ms"}},
+      {"DICTCOMM_MIN_RANKS", {"0", "half"}},
       {"DICTCOMM_MAX_BYTES", {"0", "-1", "1,5G", "18446744073709551616", "99999999TiB", "30s"}},
       {"DICTCOMM_MAX_DEPTH", {"0", "1.5", "4k"}},
       {"DICTCOMM_DIRECT_RANKS", {"0", "9"}},

@@ -14,6 +14,11 @@ add_test(NAME Simulator COMMAND dictcomm_simulator seeds 0 500)
 # A rank stalls in the last call, and goes on after all its control neighbours have finished and left.
 add_test(NAME Simulator.last_to_know COMMAND dictcomm_simulator replay 76180)
 add_test(NAME Simulator.training COMMAND dictcomm_simulator training 0 600)
+# Rare orders: most ranks pass the last commit and leave; a refusal meets a failure; a rank comes to a commit just after
+# its answer to a roll call.
+foreach(seed 181 2473 38396)
+  add_test(NAME Simulator.training.${seed} COMMAND dictcomm_simulator replay-training ${seed})
+endforeach()
 add_test(NAME Simulator.placements COMMAND dictcomm_simulator placements 0 64)
 add_test(NAME Simulator.scale COMMAND dictcomm_simulator scale 4096)
 set_tests_properties(Simulator.placements Simulator.scale PROPERTIES LABELS long)

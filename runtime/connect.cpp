@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
+#include "base/variables.hpp"
 #include "base/waiting.hpp"
 #include "runtime/core/journal.hpp"
 #include "transports/bootstrap/bootstrap.hpp"
@@ -52,6 +54,9 @@ void exchange_cards(World& world, Bootstrap& bootstrap) {
   world.name = RankNames(std::move(processes));
   world.is_crowded = is_crowded(on_this_host);
   world.seat = world.local_rank();
+  // The launcher's limit is for its whole job, and not for some ranks that connect among themselves.
+  const std::optional<std::uint64_t> job_size = parse_count(variable("DICTCOMM_SIZE"));
+  if (job_size && std::cmp_not_equal(*job_size, world.size)) world.settings.min_ranks = 1;
 }
 
 /// Starts UCX, and gives it the others' addresses.

@@ -13,8 +13,9 @@ void Communicator::State::commit(CallKind kind, const CallOptions& options, Call
   try {
     return run({kind, options.label}, options, site, [](detail::Call& call) { call.meet(); });
   } catch (const Error& error) {
-    // A rank that has not entered it knows that it cannot stand.
-    if (error.recoverable() || had_failed || why_not_recover || is_aborted || !group.detector()->is_in_commit()) throw;
+    const bool is_survivor = !error.recoverable() && !why_not_recover && !is_aborted;
+    // Unless this survivor has entered it, it cannot stand.
+    if (!is_survivor || had_failed || !group.detector()->is_in_commit()) throw;
   }
   // Others may have got all their messages, and returned.
   bool stands = false;

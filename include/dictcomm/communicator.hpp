@@ -126,8 +126,8 @@ class DICTCOMM_API Communicator {
   /// called again.
   void join(const CallOptions& options = {}, CallSite site = CallSite::here());
 
-  /// A barrier that returns on all survivors or on none, whichever ranks fail meanwhile: it stands if every survivor
-  /// had entered it. If it stands in spite of a failure, the next call throws that.
+  /// Returns on all survivors or on none, whichever ranks fail meanwhile. It stands if every survivor had entered it,
+  /// which a rank that is lost need not have; the next call then throws the failure. With no failure it is a barrier.
   void commit(const CallOptions& options = {}, CallSite site = CallSite::here());
   /// A communicator of the survivors, in their order here, with this one's settings. All of them call it, after
   /// `peer_failed` or `peer_aborted`; more may fail meanwhile. It waits for the async calls, and ends this communicator
@@ -137,7 +137,9 @@ class DICTCOMM_API Communicator {
   [[nodiscard]] Communicator recover(const RecoverOptions& options = {}, CallSite site = CallSite::here());
 
   /// Ends this communicator at once. Every other rank throws `peer_aborted` with this reason, from the first call that
-  /// this rank has not made, and so does any later call here. Not a collective, and any thread may call it at any time.
+  /// this rank has not made, and so does any later call here. Not a collective, and any thread may call it at any time,
+  /// unless this object is being assigned to or destroyed. It leaves alone one that has been split or recovered from
+  /// this.
   void abort(std::string_view reason);
 
   /// Waits for the async calls. Not a collective.

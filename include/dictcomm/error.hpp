@@ -48,6 +48,7 @@ class DICTCOMM_API Error : public std::runtime_error {
   Errc code() const noexcept { return code_; }
   /// The ranks at fault, ascending. Empty where the error is not about ranks.
   const std::vector<int>& ranks() const noexcept { return *ranks_; }
+  /// Whether the next call works. Communicator::recover() is for errors where it does not.
   bool recoverable() const noexcept { return code_ <= Errc::overflow; }
 
  private:

@@ -57,8 +57,9 @@ void Journal::connected(const World& world, const Stats& stats) {
       if (peer != world.rank && !stats.paths[peer].empty())
         paths += fmt::format("; to {}: {}", peer, stats.paths[peer]);
     }
-    log_line("info",
-             fmt::format("{}{}: connected as one of {}{}", world.name({world.rank}), group_, world.size, paths));
+    const std::string lost = world.lost.empty() ? "" : ", having lost the original " + rank_list(world.lost);
+    log_line("info", fmt::format("{}{}: connected as one of {}{}{}", world.name({world.rank}), group_, world.size, lost,
+                                 paths));
   }
   const auto name = [&](const char* what, const std::string& text) {
     trace(world, {Json{{"ph", "M"}, {"name", what}, {"args", {{"name", text}}}}});

@@ -70,10 +70,12 @@ auto Regrouping::await_agreement(Poll poll) {
       if (rank != world_.rank && !statuses[rank] && !detector.has_gone(rank)) silent.push_back(rank);
     }
     const bool is_over = now >= deadline_;
-    const std::string text = fmt::format(
-        "the survivors cannot agree after {}, as there is no answer from {}; silence counts as failure only with "
-        "DICTCOMM_HEARTBEAT_TIMEOUT",
-        seconds(is_over ? timeout_ : limit), silent.empty() ? "some" : world_.name(silent));
+    const std::string text =
+        fmt::format("the survivors cannot agree after {}, as there is no answer from {}{}",
+                    seconds(is_over ? timeout_ : limit), silent.empty() ? "some" : world_.name(silent),
+                    world_.settings.shared.heartbeat_timeout()
+                        ? ""
+                        : "; silence counts as failure only with DICTCOMM_HEARTBEAT_TIMEOUT");
     if (is_over) throw Error(Errc::timeout, text, silent);
     has_warned = true;
     world_.warn(fmt::format("{}: {}. It times out after {}", title_, text, seconds(timeout_)));
@@ -93,8 +95,7 @@ void Regrouping::run(int min_size, const std::function<void(GroupParts)>& start)
       if (old_.detector) find_members();
       if (setback && world_.size == size_before) throw Error(*setback);
       if (const int least = std::max(min_size, world_.settings.min_ranks); world_.size < least) {
-        throw Error(Errc::peer_failed, fmt::format("only {} of the ranks {} left, and {} asks for {}", world_.size,
-                                                   world_.size == 1 ? "is" : "are",
+        throw Error(Errc::peer_failed, fmt::format("too few ranks are left, as {} asks for {}",
                                                    least == min_size ? "min_size" : "--min-ranks", least));
       }
       try {
@@ -126,7 +127,7 @@ GroupParts Regrouping::meet() {
   parts.transport = parts.open_transport(world_);
   parts.detector->offer(parts.transport->address());
   Deadline deadline(parts);
-  deadline.rename("recover", {});
+  deadline.rename("recover, among the survivors", {});
   deadline.restart(time_left());
   std::optional<std::vector<Bytes>> addresses;
   for (milliseconds limit{}; !(addresses = parts.detector->await_addresses(parts.clock->now() + limit));)

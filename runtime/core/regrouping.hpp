@@ -17,7 +17,7 @@ class Regrouping {
   /// Whether the commit in which the Group has failed stands.
   bool await_commit();
   /// Makes a Group from a Group: gives `start` the parts for the survivors. It builds the Group and commits to it, and
-  /// is called again, with fewer, if more ranks are lost before that stands.
+  /// is called again, with fewer, if more ranks are lost before that stands. Their connect_timeout is the time left.
   void run(int min_size, const std::function<void(GroupParts)>& start);
 
  private:

@@ -230,8 +230,18 @@ TEST(Run, MinRanksEndsAJobWithFewer) {
 }
 
 TEST(Run, MinRanksDoesNotWaitForAStoppedRank) {
-  Child job(run(3, "[ $RANK != 1 ] || kill -STOP $$", {"--min-ranks", "2", "--grace", "0"}));
-  EXPECT_CONTAINS(job.output(), "SIGKILL to stopped rank 1\n");
+  for (const int code : {0, 7}) {
+    Child job(run(2, "[ $RANK != 1 ] || kill -STOP $$; sleep 0.5; exit " + std::to_string(code),
+                  {"--min-ranks", "1", "--grace", "0"}));
+    EXPECT_CONTAINS(job.output(), "SIGKILL to stopped rank 1\n");
+    EXPECT_EQ(job.exit_code(), code == 0 ? 0 : 128 + SIGKILL);
+  }
+}
+
+TEST(Run, MinRanksWaitsForRanksThatAreSuspendedAfterOneHasEnded) {
+  Child job(run(2, "[ $RANK = 1 ] || exit 0; sleep 0.5; (sleep 0.6; kill -CONT $$) & kill -STOP $$; echo woken",
+                {"--min-ranks", "1", "--grace", "0"}));
+  EXPECT_EQ(job.output(), "woken\n");
   EXPECT_EQ(job.exit_code(), 0);
 }
 

@@ -150,12 +150,41 @@ TEST(Recovery, NeedsTheLeastNumberOfRanksThatTheCallOrTheJobAsksFor) {
       Communicator comm = Communicator::connect(config);
       lose(comm, 1);
       for (int time = 0; time < 2; ++time) {
-        EXPECT_ERROR(comm.recover({.min_size = by_job ? 1 : 3}), Errc::peer_failed, "only",
+        EXPECT_ERROR(comm.recover({.min_size = by_job ? 1 : 3}), Errc::peer_failed, "too few",
                      by_job ? "--min-ranks asks for 3" : "min_size asks for 3");
       }
     };
     expect_killed(run_ranks(3, body), {1});
   }
+}
+
+TEST(Recovery, OfAPartOfTheJobIgnoresTheJobsLimit) {
+  const auto body = [](const Config& config) {
+    setenv("DICTCOMM_SIZE", "4", 1);
+    setenv("DICTCOMM_MIN_RANKS", "3", 1);
+    Communicator comm = Communicator::connect(config);
+    lose(comm, 1);
+    comm = comm.recover();
+    expect_members(comm, {0});
+  };
+  expect_killed(run_ranks(2, body), {1});
+}
+
+TEST(Recovery, ReachesARankThatWaitsInAnotherGroupOnceThatIsDestroyed) {
+  const auto body = [](Config config) {
+    config.timeout = 20s;
+    Communicator comm = Communicator::connect(config);
+    const auto error = error_from([&comm] {
+      Communicator row = comm.split(comm.rank() / 2), column = comm.split(comm.rank() % 2);
+      comm.barrier();
+      if (comm.rank() == 3) raise(SIGKILL);
+      row.barrier(), column.barrier();
+    });
+    EXPECT_TRUE(error && (error->code() == Errc::peer_failed || error->code() == Errc::peer_aborted));
+    comm = comm.recover();
+    expect_members(comm, {0, 1, 2});
+  };
+  expect_killed(run_ranks(4, body), {3});
 }
 
 TEST(Recovery, TimesOutOnASurvivorThatNeverComesAndThatOneDoesNotGoOnAlone) {

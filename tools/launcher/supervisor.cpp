@@ -10,7 +10,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
-#include <optional>
 
 #include "base/process.hpp"
 #include "base/rank_list.hpp"
@@ -70,24 +69,30 @@ class Supervisor {
       pass_on(signal);
     }
     if (exit_code_ != 0 || failed_.empty()) return exit_code_;
-    if (finished_ == 0) return first_failure_;  // only other hosts can tell whether the job has gone on
+    if (finished_ == 0) return last_failure_;  // only other hosts can tell whether the job has gone on
     std::ranges::sort(failed_);
     output_.report(fmt::format("finished without {}", rank_list(failed_)));
     return 0;
   }
 
-  // The survivors have gone on without a rank that is stopped, and nothing else would ever end it.
+  bool are_all_stopped() const {
+    return !running_.empty() && std::ranges::all_of(running_, [](const auto& rank) { return is_stopped(rank.first); });
+  }
+
+  // Ranks that were stopped as the last of the others came to an end have been left out, and nothing else would ever
+  // end them. A job that is suspended as a whole is not like that, even if a rank is killed meanwhile.
+  void note_ranks_left_out(int status) {
+    const bool was_killed = WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM);
+    const bool are_needed = options_.min_ranks == 0 || (finished_ != 0 && !can_spare(running_.size()));
+    if (!was_killed && !are_needed && are_all_stopped()) left_out_until_ = Clock::now() + options_.grace;
+  }
+
   void end_ranks_left_out() {
-    const auto is_held = [](const auto& rank) { return is_stopped(rank.first); };
-    if (finished_ == 0 || running_.empty() || !can_spare(running_.size()) || !std::ranges::all_of(running_, is_held)) {
-      stopped_since_.reset();
-    } else if (!stopped_since_) {
-      stopped_since_ = Clock::now();
-    } else if (Clock::now() - *stopped_since_ >= options_.grace) {
-      output_.report(fmt::format("sending SIGKILL to stopped {}", running_ranks()));
-      for (const auto& [pid, rank] : running_) kill(pid, SIGKILL);
-      stopped_since_.reset();
-    }
+    if (left_out_until_ != kNever && !are_all_stopped()) left_out_until_ = kNever;
+    if (Clock::now() < left_out_until_) return;
+    output_.report(fmt::format("sending SIGKILL to stopped {}", running_ranks()));
+    for (const auto& [pid, rank] : running_) kill(pid, SIGKILL);
+    left_out_until_ = kNever;
   }
 
   // As far as this host can tell. The ranks know of the others, and their recover() keeps to the same limit.
@@ -166,6 +171,7 @@ class Supervisor {
     // Survivors that are to keep going may meet again without this rank, or wait for its replacement.
     if (!options_.keep_going) stand_in_.add(entry.mapped(), describe_end(status));
     finished_ += status == 0 ? 1 : 0;
+    note_ranks_left_out(status);
     if (status == 0) return;
 
     const bool as_asked =
@@ -174,11 +180,11 @@ class Supervisor {
       output_.report(fmt::format("rank {} (pid {}) {}", entry.mapped(), pid, describe_end(status)),
                      entry.mapped() % options_.ranks);
     if (exit_code_ != 0) return;
-    if (failed_.empty()) first_failure_ = exit_code(status);
+    last_failure_ = exit_code(status);
     const bool is_spared = stop_signal_ == 0 && can_spare(1);
     failed_.push_back(entry.mapped());
     if (is_spared) return;
-    exit_code_ = stop_signal_ != 0 ? exit_code(status) : first_failure_;
+    exit_code_ = last_failure_;
     if (stop_signal_ == 0 && options_.min_ranks != 0)
       output_.report(fmt::format("fewer ranks are left than --min-ranks {}", options_.min_ranks));
     // After a stop signal the others are already on their way out, and may be saving their work.
@@ -243,8 +249,8 @@ class Supervisor {
   int exit_code_ = 0;
   int finished_ = 0;  // ranks that have exited with 0
   std::vector<int> failed_;
-  int first_failure_ = 0;  // its exit code
-  std::optional<Clock::time_point> stopped_since_;
+  int last_failure_ = 0;  // its exit code
+  Clock::time_point left_out_until_ = kNever;
 };
 
 }  // namespace

@@ -146,7 +146,8 @@ void FailureDetector::retire(const Error& why) noexcept {
   Lock held = lock();
   if (ending() == Ending::left) return;
   give_notice(held, why);
-  flood(control::Retirement{retired_[id()] = used_->epoch});
+  retired_[id()] = used_->epoch;
+  flood(control::Retirement{used_->epoch});
 }
 
 bool FailureDetector::has_retired(int neighbour) const {
@@ -199,7 +200,7 @@ bool FailureDetector::watch(int peer) {
 
 bool FailureDetector::has_gone(int peer) const {
   const Lock held = lock();
-  return unlistening_.contains(peer) || Membership::has_gone(used_->members[peer]);
+  return unlistening_.contains(peer) || is_lost_or_leaving(used_->members[peer]);
 }
 
 void FailureDetector::announce(control::Wait wait) {
@@ -246,8 +247,8 @@ void FailureDetector::throw_if_hopeless() const {
     if (!loss.is_proved) unproved.push_back(member);
   }
   throw Error(Errc::peer_failed,
-              fmt::format("there is no quorum: only {} can be reached, and may have been left out by {}",
-                          rank_list(ranks_of(roll().present())), rank_list(ranks_of(unproved))),
+              "there is no quorum: the ranks that can be reached are no majority, and may have been left out by " +
+                  rank_list(ranks_of(unproved)),
               ranks_of(unproved));
 }
 
@@ -299,6 +300,7 @@ std::optional<std::vector<Bytes>> FailureDetector::await_addresses(Time until) {
   while (!has_all() && !has_failure() && now() < until) wait(held, until);
   if (!has_all()) return std::nullopt;
   std::vector<Bytes> addresses;
+  addresses.reserve(used_->addresses.size());
   for (const auto& [rank, address] : used_->addresses) addresses.push_back(address.bytes);
   return addresses;
 }

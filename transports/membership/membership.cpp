@@ -27,6 +27,13 @@ std::vector<int> all_ids(int size) {
   return ids;
 }
 
+std::vector<Loss> list_of(const std::map<int, Loss>& by_id) {
+  std::vector<Loss> losses;
+  losses.reserve(by_id.size());
+  for (const auto& [id, loss] : by_id) losses.push_back(loss);
+  return losses;
+}
+
 bool everyone(int /*id*/) { return true; }
 
 }  // namespace
@@ -49,11 +56,12 @@ void Membership::set_linked() {
 
 void Membership::mend_links(Lock& lock) {
   for (const int peer : first_links()) {
-    if (has_gone(peer) || has_link_to(peer)) continue;
+    if (is_lost_or_leaving(peer) || has_link_to(peer)) continue;
     const Reply reply = dial(lock, peer, kDial);
     if (reply == Reply::gone) spread({witness(peer, Loss::Kind::missing)});
     if (reply != Reply::linked) return;
   }
+  if (is_calling_roll_) return;  // which may need any link
   // The ring stays whole, for ranks that have not come this far: the last roll call has linked each to its successor.
   const std::vector<int>& members = roll_.members();
   const Choice is_spare = [&, rank = control::rank_of(id_, members)](int peer) {
@@ -121,7 +129,7 @@ Time Membership::beat() {
   if (!leavers_.empty()) begin_roll_call();  // before the others take them for silent
   std::vector<Loss> silent;
   for (const int peer : roll_.members()) {
-    if (!heartbeat_->is_silent(peer) || has_gone(peer)) continue;
+    if (!heartbeat_->is_silent(peer) || is_lost_or_leaving(peer)) continue;
     const std::chrono::duration<double> timeout = *heartbeat_timeout_;
     silent.push_back({peer, Loss::Kind::silent, false,
                       fmt::format("has been silent for {:g} s, so is stopped or cut off", timeout.count())});
@@ -168,11 +176,10 @@ void Membership::spread(std::vector<Loss> losses) {
 void Membership::begin_roll_call() {
   notify();
   // Until all links stand, a rank that does not listen may have given up on connecting.
-  if (!is_linked_ || !(has_caller_ = has_caller_ || start_calling_rolls())) return end(Ending::no_roll_call);
+  if (is_linked_ && !has_caller_) has_caller_ = start_calling_rolls();
+  if (!has_caller_) return end(Ending::no_roll_call);
   if (std::exchange(is_calling_roll_, true)) return;
-  std::vector<Loss> losses;
-  for (const auto& [peer, loss] : leavers_) losses.push_back(loss);
-  spread(std::move(losses));
+  spread(list_of(leavers_));
 }
 
 void Membership::call_roll() {
@@ -212,9 +219,7 @@ void Membership::adopt(const Verdict& verdict) {
   leavers_.clear();  // they are among the losses
   on_verdict(verdict);
   notify();
-  std::vector<Loss> later;
-  for (const auto& [peer, loss] : last.losses()) later.push_back(loss);
-  spread(std::move(later));
+  spread(list_of(last.losses()));  // those that the verdict does not have
 }
 
 void Membership::end(Ending ending) {

@@ -78,7 +78,7 @@ class Membership {
   /// Why there will be no next view with this rank, once that is known.
   enum class Ending { none, left, left_out, no_quorum, no_roll_call };
   Ending ending() const { return ending_; }
-  bool has_gone(int peer) const { return leavers_.contains(peer) || !roll_.is_present(peer); }
+  bool is_lost_or_leaving(int peer) const { return leavers_.contains(peer) || !roll_.is_present(peer); }
   /// To all neighbours that are not lost.
   void flood(const control::Message& message);
   void say_farewell();

@@ -34,6 +34,12 @@ void outlast_outages(ucp_config_t* config) {
   if (is_ucx_at_least(22)) set_default(config, "TCP_USER_TIMEOUT", "2000000s");  // about the most that Linux takes
 }
 
+/// If a blocking connect() is refused just as UCX takes over a socket of a peer that has died, UCX frees an endpoint
+/// that it goes on using. And to a host that has vanished, it would block for minutes.
+void connect_without_blocking(ucp_config_t* config) {
+  if (!is_chosen("TCP_CONN_NB")) set_default(config, knows_prefixes() ? "TCP_CONN_NB" : "CONN_NB", "y");
+}
+
 }  // namespace
 
 void set_defaults(ucp_config_t* config, const UcxOptions& options, std::string unwanted) {
@@ -43,6 +49,7 @@ void set_defaults(ucp_config_t* config, const UcxOptions& options, std::string u
   set_default(config, knows_prefixes() ? "CMA_MEMORY_INVALIDATE" : "MEMORY_INVALIDATE", "y");
   copy_tcp_sends(config);
   outlast_outages(config);
+  connect_without_blocking(config);
   // Flushing a worker must wait for nothing but its own bytes. Flushing its endpoints needs an answer from each peer,
   // which may have returned from the call. No promise would hold with that, so it is not the user's to choose.
   ucp_config_modify(config, "FLUSH_WORKER_EPS", "n");

@@ -35,6 +35,13 @@ void give_back(int signal) {
   }
 }
 
+bool is_noise(std::string_view line) {
+  const auto has = [line](std::string_view words) { return line.find(words) != std::string_view::npos; };
+  // UCX 1.13 calls it an error when a pool gets no huge pages from System V, and then takes ordinary ones. And a peer
+  // that dies as a connection is made is reported by the call, under its name.
+  return (has("shmget(") && has(" for ucp_")) || has("connection establishment for socket");
+}
+
 // UCX logs from its own destructor too, so this uses nothing that exit() destroys.
 __attribute__((format(printf, 6, 0))) ucs_log_func_rc_t log_to_stderr(const char* file, unsigned line, const char*,
                                                                       ucs_log_level_t level,
@@ -49,10 +56,7 @@ __attribute__((format(printf, 6, 0))) ucs_log_func_rc_t log_to_stderr(const char
   const std::string text = fmt::format("UCX {} ({}:{}): {}\n", ucs_log_level_names[level],
                                        slash != nullptr ? slash + 1 : file, line, message.data());
   const bool may_hide = component->log_level <= UCS_LOG_LEVEL_WARN && !is_log_level_chosen;
-  // UCX 1.13 calls it an error when a pool gets no huge pages from System V, and then takes ordinary ones.
-  if (may_hide && text.find("shmget(") != std::string::npos && text.find(" for ucp_") != std::string::npos) {
-    return UCS_LOG_FUNC_RC_STOP;
-  }
+  if (may_hide && is_noise(text)) return UCS_LOG_FUNC_RC_STOP;
   if (may_hide && held_log != nullptr) {
     held_log->lines.push_back(text);
   } else {

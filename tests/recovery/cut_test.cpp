@@ -32,7 +32,9 @@ std::string train(int rank) {
 }
 
 TEST_F(Cut, ThreeGoOnAndTwoStopEvenIfTheLinkComesBack) {
-  for (const bool comes_back : {false, true}) {
+  // Again and again, as only some cuts leave a survivor's socket with no room for UCX's goodbye.
+  for (int round = 0; round < 10; ++round) {
+    const bool comes_back = round % 2 == 1;
     const Network network;
     std::deque<Child> ranks;
     for (int rank = 0; rank < 5; ++rank)  // rank 0 is among the two

@@ -107,16 +107,22 @@ std::set<int> close_new_on_exec(const std::set<int>& before) {
   return opened;
 }
 
-void close_watched_on_exec(int epoll) {
+std::set<int> watched_by(const std::set<int>& epolls) {
   std::set<int> watched;
-  std::ifstream info(fmt::format("/proc/self/fdinfo/{}", epoll));
-  for (std::string line; std::getline(info, line);) {
-    if (line.starts_with("tfd:")) watched.insert(static_cast<int>(std::strtol(line.c_str() + 4, nullptr, 10)));
+  for (std::vector next(epolls.begin(), epolls.end()); !next.empty();) {
+    std::ifstream info(fmt::format("/proc/self/fdinfo/{}", next.back()));
+    next.pop_back();
+    for (std::string line; std::getline(info, line);) {
+      if (!line.starts_with("tfd:")) continue;
+      const auto descriptor = static_cast<int>(std::strtol(line.c_str() + 4, nullptr, 10));
+      if (watched.insert(descriptor).second) next.push_back(descriptor);
+    }
   }
-  for (const int descriptor : watched) {
-    close_on_exec(descriptor);
-    close_watched_on_exec(descriptor);
-  }
+  return watched;
+}
+
+void close_watched_on_exec(const std::set<int>& epolls) {
+  for (const int descriptor : watched_by(epolls)) close_on_exec(descriptor);
 }
 
 }  // namespace dictcomm::detail

@@ -27,6 +27,8 @@ std::set<int> open_descriptors();
 /// Marks every descriptor that is not among `before` as close-on-exec, and gives them.
 std::set<int> close_new_on_exec(const std::set<int>& before);
 /// The same for all that an epoll descriptor watches, however deeply.
-void close_watched_on_exec(int epoll);
+void close_watched_on_exec(const std::set<int>& epolls);
+/// Those descriptors.
+std::set<int> watched_by(const std::set<int>& epolls);
 
 }  // namespace dictcomm::detail

@@ -1,8 +1,10 @@
 #include "transports/ucx/worker.hpp"
 
 #include <fmt/format.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <sched.h>
+#include <sys/socket.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
@@ -38,6 +40,12 @@ void check(ucs_status_t status, const char* what) {
 bool is_about_our_defaults(const std::string& line) {
   return line.find("): invalid configuration") != std::string::npos ||
          (line.find("): transport") != std::string::npos && !is_chosen("TLS"));
+}
+
+bool is_tcp_socket(int descriptor) {
+  int protocol = 0;
+  socklen_t length = sizeof protocol;
+  return getsockopt(descriptor, SOL_SOCKET, SO_PROTOCOL, &protocol, &length) == 0 && protocol == IPPROTO_TCP;
 }
 
 bool dev_shm_is_small() {
@@ -187,7 +195,7 @@ bool Worker::flush(Holdings& holdings) {
 
 void Worker::settle() {
   if (!std::exchange(has_new_sockets_, false)) return;
-  for (const int descriptor : event_fds_) close_watched_on_exec(descriptor);
+  close_watched_on_exec(event_fds_);
 }
 
 std::string Worker::transports(int rank) const {
@@ -284,8 +292,22 @@ void Worker::sleep(std::chrono::milliseconds limit, int also, Lock lock) {
   --sleepers_;
 }
 
+// UCX 1.22 says goodbye over TCP with a send that spins until there is room, which is for ever if the peer is stopped
+// or cut off. After shutdown() that fails instead, and the kernel still delivers what it has been given.
+void Worker::end_tcp_streams(bool at_once) const {
+  const auto deadline = std::chrono::steady_clock::now() + kCloseLimit;
+  for (const int descriptor : watched_by(event_fds_)) {
+    if (!is_tcp_socket(descriptor)) continue;
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+    pollfd room{descriptor, POLLOUT, 0};
+    if (at_once || poll(&room, 1, std::max(static_cast<int>(left.count()), 0)) <= 0) shutdown(descriptor, SHUT_WR);
+  }
+}
+
 void Worker::close_endpoints(std::uint32_t flags) noexcept {
   HeldLog ignored;
+  if (std::ranges::count(peers_, nullptr, &Peer::endpoint) == std::ssize(peers_)) return;
+  end_tcp_streams(flags != 0 || std::ranges::any_of(peers_, &Peer::is_stuck));
   std::vector<void*> requests;
   for (Peer& peer : peers_) {
     if (peer.endpoint == nullptr) continue;

@@ -97,6 +97,7 @@ class Worker {
   ucs_status_t start(const UcxOptions& options, const std::string& unwanted);
   void connect(int rank);
   void wake_sleepers();
+  void end_tcp_streams(bool at_once) const;
   void close_endpoints(std::uint32_t flags) noexcept;
 
   std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucp_cleanup};

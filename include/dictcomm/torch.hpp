@@ -244,8 +244,11 @@ class TorchCommunicator : private Communicator {
   using Communicator::agree;
   using Communicator::all_gather_object;
   using Communicator::barrier;
+  using Communicator::commit;
   using Communicator::join;
   using Communicator::local_rank;
+  using Communicator::lost;
+  using Communicator::original_rank;
   using Communicator::rank;
   using Communicator::size;
   using Communicator::stats;
@@ -268,6 +271,24 @@ class TorchCommunicator : private Communicator {
   [[nodiscard]] std::vector<Dict> gather(const Dict& dict, int root, const GatherOptions& options = {},
                                          CallSite site = CallSite::here()) {
     return plain().gather(dict, root, on_torch_stream(dict, options), site);
+  }
+  void gather_each(const Dict& dict, int root, const std::function<void(int, Dict)>& take,
+                   const GatherOptions& options = {}, CallSite site = CallSite::here()) {
+    plain().gather_each(dict, root, take, on_torch_stream(dict, options), site);
+  }
+  [[nodiscard]] Dict scatter(const std::vector<Dict>& parts, int root, const GatherOptions& options = {},
+                             CallSite site = CallSite::here()) {
+    return plain().scatter(parts, root, rank() == root ? for_parts(parts, options) : for_parts({}, options), site);
+  }
+  [[nodiscard]] std::vector<Dict> all_to_all(const std::vector<Dict>& parts, const GatherOptions& options = {},
+                                             CallSite site = CallSite::here()) {
+    return plain().all_to_all(parts, for_parts(parts, options), site);
+  }
+  void send(const Dict& dict, int to, const GatherOptions& options = {}, CallSite site = CallSite::here()) {
+    plain().send(dict, to, on_torch_stream(dict, options), site);
+  }
+  [[nodiscard]] Dict recv(int from, const GatherOptions& options = {}, CallSite site = CallSite::here()) {
+    return plain().recv(from, for_parts({}, options), site);
   }
   [[nodiscard]] Dict broadcast(const Dict& dict, int root, const GatherOptions& options = {},
                                CallSite site = CallSite::here()) {
@@ -303,6 +324,17 @@ class TorchCommunicator : private Communicator {
 
   TorchCommunicator split(int color, const CallOptions& options = {}, CallSite site = CallSite::here()) {
     return TorchCommunicator(plain().split(color, options, site));
+  }
+  [[nodiscard]] TorchCommunicator recover(const RecoverOptions& options = {}, CallSite site = CallSite::here()) {
+    return TorchCommunicator(plain().recover(options, site));
+  }
+
+ private:
+  static GatherOptions for_parts(std::span<const Dict> parts, const GatherOptions& options) {
+    for (const Dict& part : parts) {
+      if (!detail::first_device(part).is_host()) return on_torch_stream(part, options);
+    }
+    return on_torch_stream({}, options);
   }
 };
 

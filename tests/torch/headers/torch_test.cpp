@@ -205,6 +205,27 @@ TEST(Torch, TheOtherCallsReachTheCommunicator) {
   EXPECT_EQ(world->all_gather_async(mine).get(), world->all_gather(mine));
   EXPECT_EQ(world->all_reduce(3).as<int>(), 6);
   EXPECT_EQ(world->split(world->rank()).all_reduce(mine).values, mine);
+
+  const std::vector<Dict> all = world->all_gather(mine);
+  EXPECT_EQ(world->all_to_all({mine, mine}), all);
+  EXPECT_EQ(world->scatter(all, 1), mine);
+  std::vector<Dict> taken;
+  world->gather_each(mine, 0, [&taken](int /*rank*/, Dict part) { taken.push_back(std::move(part)); });
+  EXPECT_EQ(taken, world->gather(mine, 0));
+  if (world->rank() == 0) {
+    world->send(mine, 1);
+  } else {
+    EXPECT_EQ(world->recv(0), all[0]);
+  }
+}
+
+TEST(Torch, ASurvivorGetsATorchCommunicator) {
+  TorchCommunicator group = world->split(0);
+  if (group.rank() == 0) return;
+  group = group.recover();
+  group.commit();
+  EXPECT_EQ(group.original_rank(), 1);
+  EXPECT_EQ(group.lost(), std::vector{0});
 }
 
 TEST(Torch, ResultsComeFromTorchsAllocatorOnItsCurrentStreamAlone) {

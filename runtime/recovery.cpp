@@ -20,8 +20,7 @@ void Communicator::State::commit(CallKind kind, const CallOptions& options, Call
   // Others may have got all their messages, and returned.
   bool stands = false;
   try {
-    const std::string title = fmt::format("{} ({})", group.deadline().title(), detail::describe(site));
-    stands = detail::Regrouping(group, title, options.timeout).await_commit();
+    stands = detail::Regrouping(group, group.deadline().title_and_site(), options.timeout).await_commit();
   } catch (const Error& error) {
     failure = why_not_recover = error;
   }

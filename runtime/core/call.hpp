@@ -164,7 +164,7 @@ class Call {
   /// Gives the waits from here on the whole timeout again.
   void renew_timeout() const { group_.start(timeout()); }
   /// Such as `all_reduce #17 "train" (train.cpp:88)`.
-  std::string title() const { return group_.deadline().title() + " (" + describe(site_) + ")"; }
+  std::string title() const { return group_.deadline().title_and_site(); }
 
  private:
   /// The first 16 bytes of each message that opens a call.

@@ -142,13 +142,7 @@ void Deadline::check_last_words(Time now, Time::duration idle) {
 }
 
 control::Wait Deadline::own_wait() const {
-  return {0,
-          world_.rank,
-          0,
-          call_->peer,
-          collectives_[last_].number,
-          fmt::format("{} ({})", title(), describe(site_)),
-          transfers_};
+  return {0, world_.rank, 0, call_->peer, collectives_[last_].number, title_and_site(), transfers_};
 }
 
 void Deadline::watch_peer(milliseconds so_far) {

@@ -50,6 +50,7 @@ class Deadline {
   }
   /// Such as `all_reduce #17 "train"`, or `send #3 to rank 1`.
   std::string title() const { return call_->title(); }
+  std::string title_and_site() const { return title() + " (" + describe(site_) + ")"; }
 
   /// To be called again and again by a wait for other ranks, which has seen nothing move for `idle`.
   /// Throws `timeout`, or the failure of another rank. Returns how long the wait may sleep.

@@ -144,7 +144,7 @@ Notice FailureDetector::give_notice(Lock& lock, const Error& why) {
 
 void FailureDetector::retire(const Error& why) noexcept {
   Lock held = lock();
-  if (ending() == Ending::left) return;
+  if (ending() == Ending::left || has_retired(id())) return;
   give_notice(held, why);
   retired_[id()] = used_->epoch;
   flood(control::Retirement{used_->epoch});

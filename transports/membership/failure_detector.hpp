@@ -65,7 +65,8 @@ class FailureDetector : public Membership {
   /// Whether a rank has given up in the middle of the current call, by all the news that has reached this process.
   bool has_withdrawal();
 
-  /// Fails every rank's calls beyond those that this one has completed. It stays a member.
+  /// Fails every rank's calls beyond those that this one has completed. It stays a member. Only the first call in a
+  /// view counts.
   void retire(const Error& why) noexcept;
   /// The same, but it hangs up. Only the first call counts, and one from another thread meanwhile waits for it.
   virtual void leave(const Error& why) noexcept = 0;

@@ -54,12 +54,17 @@ void Membership::set_linked() {
   if (heartbeat_timeout_) heartbeat_.emplace(id_, std::ssize(roll_.members()), *heartbeat_timeout_, now());
 }
 
+/// A member that does not listen is lost.
+Membership::Reply Membership::reach(Lock& lock, int peer) {
+  const Reply reply = dial(lock, peer, kDial);
+  if (reply == Reply::gone) spread({witness(peer, Loss::Kind::missing)});
+  return reply;
+}
+
 void Membership::mend_links(Lock& lock) {
   for (const int peer : first_links()) {
     if (is_lost_or_leaving(peer) || has_link_to(peer)) continue;
-    const Reply reply = dial(lock, peer, kDial);
-    if (reply == Reply::gone) spread({witness(peer, Loss::Kind::missing)});
-    if (reply != Reply::linked) return;
+    if (reach(lock, peer) != Reply::linked) return;
   }
   if (is_calling_roll_) return;  // which may need any link
   // The ring stays whole, for ranks that have not come this far: the last roll call has linked each to its successor.
@@ -187,9 +192,7 @@ void Membership::call_roll() {
   while (!is_out()) {
     const std::optional<int> next = is_calling_roll_ ? roll_.successor() : std::nullopt;
     if (next && !has_link_to(*next)) {  // this rank answers only once it has that link
-      const Reply reply = dial(held, *next, kDial);
-      if (reply == Reply::gone) spread({witness(*next, Loss::Kind::missing)});
-      if (reply == Reply::none) wait(held, now() + kSameMoment);
+      if (reach(held, *next) == Reply::none) wait(held, now() + kSameMoment);
     } else if (is_calling_roll_ && now() < answer_at_) {
       wait(held, answer_at_);
     } else if (is_calling_roll_ && roll_.advance(seal())) {

@@ -105,6 +105,7 @@ class Membership {
  private:
   bool is_out() const { return ending_ == Ending::left || ending_ == Ending::left_out; }
   control::Loss witness(int peer, control::Loss::Kind kind, const std::string& fate = {}) const;
+  Reply reach(Lock& lock, int peer);
   void note_leaver(int peer);
   void spread(std::vector<control::Loss> losses);
   void answer_roll_call();
